@@ -1,0 +1,2 @@
+// What bindgen reads of mlx-c.
+#include "mlx/c/mlx.h"

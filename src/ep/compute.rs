@@ -1,0 +1,55 @@
+//! The callbacks that run a partition.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use super::guard;
+use crate::exec::Program;
+use crate::ort::{Api, KernelContext, sys};
+
+#[repr(C)]
+pub struct Kernel {
+    table: sys::OrtNodeComputeInfo,
+    api: Api,
+    program: Program,
+}
+
+impl Kernel {
+    pub fn new(api: Api, program: Program) -> Self {
+        let table = sys::OrtNodeComputeInfo {
+            ort_version_supported: sys::ORT_API_VERSION,
+            CreateState: Some(create_state),
+            Compute: Some(compute),
+            ReleaseState: Some(release_state),
+        };
+        Self { table, api, program }
+    }
+}
+
+/// The kernel is its own state.
+unsafe extern "C" fn create_state(
+    this: *mut sys::OrtNodeComputeInfo,
+    _: *mut sys::OrtNodeComputeContext,
+    state: *mut *mut c_void,
+) -> sys::OrtStatusPtr {
+    // SAFETY: it is writable.
+    unsafe { *state = this.cast() };
+    null_mut()
+}
+
+extern "C" fn release_state(_: *mut sys::OrtNodeComputeInfo, _: *mut c_void) {}
+
+unsafe extern "C" fn compute(
+    this: *mut sys::OrtNodeComputeInfo,
+    _: *mut c_void,
+    context: *mut sys::OrtKernelContext,
+) -> sys::OrtStatusPtr {
+    // SAFETY: `this` is our kernel, which concurrent runs only read.
+    let Kernel { api, program, .. } = unsafe { &*this.cast::<Kernel>() };
+    guard(*api, || {
+        // SAFETY: it is this call's context.
+        let mut context = unsafe { KernelContext::new(*api, context) };
+        let outputs = program.run(&context.inputs()?)?;
+        program.deliver(&outputs, |index, dtype, tensor| context.write_output(index, dtype, &tensor))
+    })
+}

@@ -1,0 +1,69 @@
+//! Runs a control-flow step, which calls its bodies as programs of their own.
+
+use super::trace::check_results;
+use super::{Program, missing, read};
+use crate::error::{Result, ensure};
+use crate::ir::Tensor;
+use crate::lowering::{Action, Body, Checks, Context, Runner, Value};
+use crate::mlx::{self, Array, Device};
+
+struct Bodies<'a> {
+    programs: &'a [Program],
+    captures: &'a [Value],
+    device: Device,
+}
+
+impl Program {
+    pub(super) fn run_control(&self, index: usize, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        let stage = &self.plan.stages[index];
+        let step = &stage.steps[0];
+        let Action::Control(control) = &step.lowering.action else {
+            unreachable!("the stage is a control step")
+        };
+        let live = |slot| stage.live_in.binary_search(&slot).ok().map(|position| &inputs[position]);
+        let operand =
+            |slot: usize| self.constants[slot].as_ref().or(live(slot)).cloned().ok_or_else(|| missing(slot));
+        let operands = step.reads().map(operand).collect::<Result<Vec<_>>>()?;
+        let (operands, captures) = operands.split_at(operands.len() - step.captures);
+
+        let context = Context {
+            label: &step.label,
+            operands,
+            origins: &step.origins,
+            must_fold: false,
+            checks: &mut Checks::default(),
+        };
+        let bodies = Bodies { programs: &self.bodies[index], captures, device: self.settings.device };
+        let results = control(&context, &bodies)
+            .and_then(|results| check_results(step, &self.plan.slots, &results).map(|()| results));
+        let results = step.outputs.iter().zip(results.map_err(|error| error.at(&step.label))?);
+        Ok(results
+            .filter(|(slot, _)| slot.is_some_and(|slot| stage.live_out.contains(&slot)))
+            .map(|it| it.1)
+            .collect())
+    }
+}
+
+impl Runner for Bodies<'_> {
+    fn call(&self, body: Body, mut arguments: Vec<Value>) -> Result<Vec<Value>> {
+        let program = &self.programs[body.0];
+        arguments.extend_from_slice(self.captures);
+        ensure!(
+            arguments.len() == program.plan.inputs.len(),
+            "the body does not take as many inputs as it is given"
+        );
+        program.call(arguments)
+    }
+
+    fn read(&self, value: &Value) -> Result<Tensor> {
+        read(value, self.device)
+    }
+
+    fn compute(&self, build: &(dyn Fn() -> Result<Vec<Array>> + Sync)) -> Result<Vec<Value>> {
+        mlx::run(self.device, || {
+            let arrays = build()?;
+            mlx::evaluate(&arrays)?;
+            Ok(arrays.into_iter().map(Value::from).collect())
+        })
+    }
+}

@@ -1,0 +1,74 @@
+//! Runs one step's lowering, which adds it to the lazy graph or folds it on the host.
+
+use crate::error::{Error, Result, catch_panic};
+use crate::lowering::{Action, Checks, Context, Value};
+use crate::plan::{SlotInfo, Step};
+
+/// Returns a value for each of the step's outputs, omitted ones included.
+pub fn trace_step(
+    step: &Step,
+    slots: &[SlotInfo],
+    operands: Vec<Value>,
+    checks: &mut Checks,
+) -> Result<Vec<Value>> {
+    let traced = catch_panic(|| {
+        let Action::Trace(trace) = &step.lowering.action else {
+            unreachable!("control steps are not traced")
+        };
+        let rank = channels_last_rank(&operands).filter(|_| step.lowering.properties.elementwise);
+        let operands = match rank {
+            Some(rank) => {
+                operands.iter().map(|operand| to_channels_last(operand, rank)).collect::<Result<_>>()?
+            }
+            None => operands,
+        };
+        let mut context = Context {
+            label: &step.label,
+            operands: &operands,
+            origins: &step.origins,
+            must_fold: step.must_fold,
+            checks,
+        };
+        let mut results = trace(&mut context)?;
+        if rank.is_some() {
+            results = results
+                .iter()
+                .map(|result| result.to_array().map(Value::ChannelsLast))
+                .collect::<Result<_>>()?;
+        }
+        check_results(step, slots, &results)?;
+        Ok(results)
+    });
+    traced.map_err(|error| error.at(&step.label))
+}
+
+/// The rank of the operands, if one that has the full rank is channels-last.
+fn channels_last_rank(operands: &[Value]) -> Option<usize> {
+    let rank = operands
+        .iter()
+        .find_map(|it| if let Value::ChannelsLast(array) = it { Some(array.rank()) } else { None })?;
+    operands.iter().all(|operand| operand.shape().len() <= rank).then_some(rank)
+}
+
+fn to_channels_last(operand: &Value, rank: usize) -> Result<Value> {
+    match operand.shape().iter().all(|&dim| dim == 1) && operand.host().is_some() {
+        true => Ok(operand.clone()),
+        false => Ok(operand.to_channels_last(rank)?.into()),
+    }
+}
+
+pub fn check_results(step: &Step, slots: &[SlotInfo], results: &[Value]) -> Result<()> {
+    for (index, slot) in step.outputs.iter().enumerate().filter_map(|(index, slot)| Some((index, (*slot)?))) {
+        let Some(result) = results.get(index) else {
+            return Err(Error::Internal(format!("output {index} was not made")));
+        };
+        if let (Some(found), Some(declared)) = (result.dtype(), slots[slot].dtype)
+            && found != declared.storage()
+        {
+            return Err(Error::Internal(format!(
+                "output {index} is {found}, and the model declares {declared}"
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! Removes repeated and unused nodes.
+
+use std::collections::HashMap;
+
+use crate::ir::{Graph, Node, ValueId};
+use crate::ops;
+
+pub fn simplify(graph: &mut Graph) {
+    merge_repeats(graph);
+    remove_unused(graph);
+}
+
+/// Makes every reader of a repeated computation, or of a repeated small constant, read the first.
+fn merge_repeats(graph: &mut Graph) {
+    let mut first_constant = HashMap::new();
+    let canonical = |(value, info): (ValueId, &crate::ir::ValueInfo)| match info.small_constant() {
+        Some(tensor) => *first_constant.entry((tensor.clone(), info.dtype())).or_insert(value),
+        None => value,
+    };
+    let mut first: Vec<_> = graph.values.iter().enumerate().map(canonical).collect();
+    let mut seen: HashMap<_, usize> = HashMap::new();
+    for index in 0..graph.nodes.len() {
+        let Node { inputs, captures, .. } = &mut graph.nodes[index];
+        inputs.iter_mut().flatten().chain(captures).for_each(|value| *value = first[*value]);
+        let node = &graph.nodes[index];
+        let earlier = *seen.entry((node.recipe(), node.inputs.clone())).or_insert(index);
+        if earlier != index && ops::is_pure(graph, node) {
+            node.results()
+                .zip(graph.nodes[earlier].results())
+                .for_each(|(repeat, original)| first[repeat] = original);
+        }
+    }
+    graph.outputs.iter_mut().for_each(|value| *value = first[*value]);
+}
+
+fn remove_unused(graph: &mut Graph) {
+    let mut used = vec![false; graph.values.len()];
+    graph.outputs.iter().for_each(|&value| used[value] = true);
+    graph.nodes.reverse();
+    graph.nodes.retain(|node| {
+        let keep = node.results().any(|value| used[value]);
+        node.reads().for_each(|value| used[value] |= keep);
+        keep
+    });
+    graph.nodes.reverse();
+}

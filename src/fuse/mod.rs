@@ -1,0 +1,49 @@
+//! Rewrites a partition into fewer, larger ops. Each rewrite holds for every shape and value, and none
+//! looks at a name.
+
+mod attention;
+mod cleanup;
+mod driver;
+mod gelu;
+mod linear;
+mod norm;
+mod pattern;
+mod siblings;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+
+use crate::ir::{Attribute, Graph};
+
+/// What the rewrites did, for the log.
+#[derive(Default)]
+pub struct Report {
+    pub applied: BTreeMap<&'static str, usize>,
+    /// Patterns that matched but for one condition.
+    pub near_misses: Vec<String>,
+}
+
+static FUSIONS: LazyLock<Vec<driver::Fusion>> = LazyLock::new(|| {
+    vec![
+        attention::fusion(),
+        norm::layer_norm(),
+        norm::rms_norm(),
+        gelu::exact(),
+        gelu::with_tanh(),
+        linear::fusion(),
+    ]
+});
+
+pub fn optimize(graph: &mut Graph, report: &mut Report) {
+    for node in &mut graph.nodes {
+        for (_, attribute) in &mut node.attributes {
+            if let Attribute::Graph(body) = attribute {
+                optimize(Arc::make_mut(body), report);
+            }
+        }
+    }
+    cleanup::simplify(graph);
+    driver::apply(graph, &FUSIONS, report);
+    cleanup::simplify(graph);
+    siblings::merge(graph, report);
+}

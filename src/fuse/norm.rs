@@ -1,0 +1,55 @@
+//! Layer and RMS norms, spelled with means and elementwise ops.
+
+use super::driver::{Fusion, Miss, Rewrite, require};
+use super::pattern::{Pattern, any, constant, number, one_of, op, scalar};
+use crate::ir::{Attribute, Domain, Node, Types};
+
+/// `x / sqrt(mean(x²) + epsilon)`, with its optional scale and bias.
+fn normalized(x: &Pattern) -> Pattern {
+    let squares = one_of([op("Pow", [x, &number(2.0)]), op("Mul", [x, x])]);
+    let deviation =
+        op("Sqrt", [&op("Add", [&op("ReduceMean", [&squares]).named("variance"), &scalar("epsilon")])]);
+    let inverse = one_of([op("Reciprocal", [&deviation]), op("Div", [&number(1.0), &deviation])]);
+    one_of([op("Div", [x, &deviation]), op("Mul", [x, &inverse])])
+        .maybe(|it| op("Mul", [it, &constant("scale")]))
+        .maybe(|it| op("Add", [it, &constant("bias")]))
+}
+
+pub fn layer_norm() -> Fusion {
+    let x = any("x");
+    let centred = op("Sub", [&x, &op("ReduceMean", [&x]).named("mean")]).named("centred");
+    Fusion { name: "layer norm", pattern: normalized(&centred), least_rank: 1, replace: norm }
+}
+
+pub fn rms_norm() -> Fusion {
+    Fusion { name: "RMS norm", pattern: normalized(&any("x")), least_rank: 1, replace: norm }
+}
+
+/// The axes of a mean that keeps them.
+fn axes(rewrite: &Rewrite, mean: &Node) -> Result<Vec<i64>, Miss> {
+    require(mean.int("keepdims").unwrap_or(1) == 1, "a mean drops its axes")?;
+    let axes = match mean.attribute("axes") {
+        Some(Attribute::Ints(axes)) => Some(axes.clone()),
+        _ => mean.input(1).and_then(|axes| rewrite.info(axes).small_constant()).map(|axes| axes.ints()),
+    };
+    axes.filter(|axes| !axes.is_empty()).ok_or("a mean has no constant axes")
+}
+
+fn norm(rewrite: &mut Rewrite) -> Result<Node, Miss> {
+    require(Types::GPU_FLOAT.contains(rewrite.dtype()), "the GPU lacks the type")?;
+    let variance_axes = axes(rewrite, rewrite.node("variance").ok_or("there is no variance")?)?;
+    if let Some(mean) = rewrite.node("mean") {
+        require(axes(rewrite, mean)? == variance_axes, "the two means have different axes")?;
+    }
+    let attributes = [
+        ("axes", Attribute::Ints(variance_axes)),
+        ("centred", Attribute::Int(rewrite.get("mean").is_some().into())),
+        ("epsilon", Attribute::Float(rewrite.number("epsilon").ok_or("there is no epsilon")? as f32)),
+    ];
+    Ok(rewrite.replacement(
+        Domain::Fused,
+        "SpelledNorm",
+        &["x", "scale", "bias"].map(|name| rewrite.get(name)),
+        &attributes,
+    ))
+}

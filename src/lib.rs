@@ -1,0 +1,20 @@
+//! An ONNX Runtime plugin execution provider that runs models through MLX.
+//!
+//! `docs/architecture.md` describes the stages; `ep` calls them in order.
+
+#[allow(unsafe_code)]
+mod ep;
+mod error;
+mod exec;
+mod fuse;
+mod ir;
+mod log;
+mod lowering;
+#[allow(unsafe_code)]
+mod mlx;
+mod ops;
+mod options;
+#[allow(unsafe_code)]
+mod ort;
+mod partition;
+mod plan;

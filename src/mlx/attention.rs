@@ -1,0 +1,113 @@
+//! Scaled dot-product attention, steered onto the path that Metal fuses.
+
+use std::cell::Cell;
+
+use super::call::build;
+use super::device::{self, Backend};
+use super::guard::{self, AttentionSizes};
+use super::reduction::kernel_dtype;
+use super::{Array, Operand, sys};
+use crate::error::{Result, ensure};
+use crate::ir::{DType, shape};
+
+#[derive(Clone)]
+pub enum Mask {
+    None,
+    /// The last query sees every key, and each earlier one a key less. Needs as many keys as queries.
+    Causal,
+    /// Added to the scores. It must have been through `Array::to_attention_mask`.
+    Additive(Array),
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct AttentionCounts {
+    pub fused_on_metal: usize,
+    pub unfused_on_metal: usize,
+}
+
+thread_local! {
+    static COUNTS: Cell<AttentionCounts> = Cell::default();
+}
+
+/// The attention calls built on this thread since the last look.
+pub fn take_attention_counts() -> AttentionCounts {
+    COUNTS.take()
+}
+
+impl Array {
+    /// An additive mask that is safe for the fused kernels, which multiply it by log2(e). That would turn
+    /// the customary lowest float into -inf. Quartering keeps the order and the ties of such values.
+    pub fn to_attention_mask(&self) -> Result<Self> {
+        const HUGE: f64 = -1e30;
+        match self.dtype() {
+            DType::F16 => Ok(self.clone()),
+            _ => self.or_else(&self.gt(HUGE)?, self.mul(0.25)?),
+        }
+    }
+
+    /// Checks that queries `[B, H, Lq, D]`, keys `[B, Hkv, Lk, D]`, values `[B, Hkv, Lk, Dv]` and a mask
+    /// go together.
+    pub fn attention_sizes(q: &Self, k: &Self, v: &Self, mask: Option<&Self>) -> Result<AttentionSizes> {
+        let [batch, heads, queries, head] = shape::dims(q.shape(), "the query")?;
+        let [_, key_heads, keys, _] = shape::dims(k.shape(), "the key")?;
+        let [.., value_head] = shape::dims::<4>(v.shape(), "the value")?;
+        shape::expect(k.shape(), &[batch, key_heads, keys, head], "the key")?;
+        shape::expect(v.shape(), &[batch, key_heads, keys, value_head], "the value")?;
+        ensure!(
+            heads > 0 && key_heads > 0 && heads % key_heads == 0,
+            "{heads} query heads cannot share {key_heads} key heads"
+        );
+        let (scores, mask) = ([batch, heads, queries, keys], mask.map_or(&[][..], Self::shape));
+        ensure!(
+            shape::broadcasts_to(mask, &scores),
+            "the mask has shape {mask:?}, which does not broadcast to the scores' {scores:?}"
+        );
+        Ok(AttentionSizes { queries, keys, group: heads / key_heads, head, value_head })
+    }
+
+    /// `self` is the queries. The result for one whose mask is all -inf differs by kernel, so callers who
+    /// care replace it.
+    pub fn attend(&self, keys: &Self, values: &Self, scale: f64, mask: &Mask) -> Result<Self> {
+        let additive = if let Mask::Additive(mask) = mask { Some(mask) } else { None };
+        let sizes = Self::attention_sizes(self, keys, values, additive)?;
+        let (scores, value_head) = (shape::splice(self.shape(), 3, &[sizes.keys]), sizes.value_head);
+        if self.is_empty() || values.is_empty() {
+            return Self::zeros(&shape::splice(self.shape(), 3, &[value_head]), self.dtype());
+        }
+
+        let fused_head = guard::metal_fused_head(sizes);
+        let mut counts = COUNTS.get();
+        *(if fused_head.is_some() { &mut counts.fused_on_metal } else { &mut counts.unfused_on_metal }) += 1;
+        COUNTS.set(counts);
+        let backend = device::selected()?.backend;
+        if fused_head.is_none() || backend == Backend::Cpu {
+            guard::tensor(&scores, self.dtype())?;
+        }
+        // Padding gains CUDA nothing. The CPU pads like Metal, so that tests cover it.
+        let padded_head = fused_head.filter(|_| backend != Backend::Cuda);
+
+        let wide = kernel_dtype(self.dtype())?;
+        let ready = |x: &Self| {
+            let padding = padded_head.map_or(0, |head| head - x.shape()[3]);
+            x.to_array(self.dtype())?.cast(wide)?.pad_axis(3, (0, padding), 0)
+        };
+        let (q, k, v) = (ready(self)?, ready(keys)?, ready(values)?);
+        let (mode, mask) = match mask {
+            Mask::None => (c"", None),
+            Mask::Causal => (c"causal", None),
+            Mask::Additive(mask) => (c"array", Some(narrow_mask(mask, wide)?)),
+        };
+        let (mask, no_sinks) = (Self::raw_or_unset(mask.as_ref()), sys::mlx_array::default());
+        build!([&q, &k, &v] mlx_fast_scaled_dot_product_attention(q.raw(), k.raw(), v.raw(), scale as f32, mode.as_ptr(), mask, no_sinks, false))?
+            .narrow(3, 0, value_head)?
+            .cast(self.dtype())
+    }
+}
+
+/// A mask in the kernel's type. What is finite stays so, since a row of -inf means something else.
+fn narrow_mask(mask: &Array, to: DType) -> Result<Array> {
+    if to != DType::F16 || mask.dtype() == to {
+        return mask.cast(to);
+    }
+    mask.or_else(&mask.eq(f64::NEG_INFINITY)?, mask.maximum(f64::from(half::f16::MIN))?)?.cast(to)
+}

@@ -1,0 +1,39 @@
+//! Safe MLX, with Metal's limits enforced on every back end.
+//!
+//! Operations build a lazy graph and work only inside [`run`], on the one MLX thread. They never promote
+//! types, and they accept empty arrays, which never reach MLX's kernels.
+
+mod array;
+mod attention;
+mod call;
+mod compile;
+mod device;
+mod elementwise;
+pub mod guard;
+mod indexing;
+mod layout;
+mod products;
+mod random;
+mod reduction;
+mod thread;
+
+#[allow(
+    non_camel_case_types,
+    non_snake_case,
+    non_upper_case_globals,
+    dead_code,
+    clippy::all,
+    clippy::restriction
+)]
+mod sys {
+    include!(concat!(env!("OUT_DIR"), "/mlx_sys.rs"));
+}
+
+pub use array::{Array, WeakArray, evaluate};
+pub use attention::{Mask, take_attention_counts};
+pub use compile::Compiled;
+pub use device::{Device, has_gpu, open};
+pub use elementwise::Operand;
+pub use indexing::Combine;
+pub use products::{Convolution, QuantizedMatrix};
+pub use thread::run;

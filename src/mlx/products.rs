@@ -1,0 +1,151 @@
+//! Matrix products, convolutions and transforms.
+
+use super::call::{build, int, ints};
+use super::device::{self, Device};
+use super::guard::{self, Primitive};
+use super::reduction::kernel_dtype;
+use super::{Array, Operand, sys};
+use crate::error::{Result, ensure};
+use crate::ir::{DType, shape};
+
+/// Each list has one entry for each of the one to three spatial axes.
+#[derive(Debug, Clone)]
+pub struct Convolution {
+    pub strides: Vec<i64>,
+    pub pads: Vec<(i64, i64)>,
+    pub kernel_dilations: Vec<i64>,
+    /// Spreads the input out with zeros, which makes a transposed convolution.
+    pub input_dilations: Vec<i64>,
+    pub groups: i64,
+    pub flip_kernel: bool,
+}
+
+/// `N` rows of `K` weights, each `scale * q + bias` with one scale and bias for each group in a row.
+pub struct QuantizedMatrix {
+    /// uint32 `[N, K * bits / 32]`, the first weight in the lowest bits.
+    pub words: Array,
+    /// `[N, K / group]`.
+    pub scales: Array,
+    pub biases: Array,
+    pub group: i64,
+    pub bits: i64,
+}
+
+impl Array {
+    /// The shape of a product as NumPy's `matmul` defines it.
+    pub fn product_shape(a: &[i64], b: &[i64]) -> Result<Vec<i64>> {
+        let (a_batch, a_matrix) = a.split_at(a.len().saturating_sub(2));
+        let (b_batch, b_matrix) = b.split_at(b.len().saturating_sub(2));
+        let fits = !a.is_empty() && a_matrix.last() == b_matrix.first();
+        ensure!(fits, "shapes {a:?} and {b:?} cannot be multiplied: their inner dimensions must match");
+        Ok([&shape::broadcast(a_batch, b_batch)?, &a_matrix[..a_matrix.len() - 1], &b_matrix[1..]].concat())
+    }
+
+    pub fn matmul(&self, other: &Self) -> Result<Self> {
+        guard::require(Primitive::Product, self.dtype())?;
+        let result = Self::product_shape(self.shape(), other.shape())?;
+        if self.is_empty() || other.is_empty() {
+            return Self::zeros(&result, self.dtype());
+        }
+        let wide = kernel_dtype(self.dtype())?;
+        let (a, b) = (self.cast(wide)?, other.to_array(self.dtype())?.cast(wide)?);
+        build!([&a, &b] mlx_matmul(a.raw(), b.raw()))?.cast(self.dtype())
+    }
+
+    /// `self @ other + bias`, in one kernel where the shapes allow.
+    pub fn matmul_add(&self, other: &Self, bias: &Self) -> Result<Self> {
+        guard::require(Primitive::Product, self.dtype())?;
+        let result = Self::product_shape(self.shape(), other.shape())?;
+        let plain = self.rank() >= 2 && other.rank() == 2 && !self.is_empty() && !other.is_empty();
+        // MLX folds the leading axes into rows, which only a bias without rows of its own survives.
+        if !plain || !shape::broadcasts_to(bias.shape(), &result) || (self.rank() > 2 && bias.rank() > 1) {
+            return self.matmul(other)?.add(bias);
+        }
+        let wide = kernel_dtype(self.dtype())?;
+        let [a, b, c] = [self, other, bias].map(|it| it.to_array(self.dtype())?.cast(wide));
+        let (a, b, c) = (a?, b?, c?);
+        build!([&a, &b, &c] mlx_addmm(c.raw(), a.raw(), b.raw(), 1.0, 1.0))?.cast(self.dtype())
+    }
+
+    /// `self @ matrix.T`, without a float copy of the matrix.
+    pub fn matmul_quantized(&self, matrix: &QuantizedMatrix) -> Result<Self> {
+        let [rows, groups] = shape::dims(matrix.scales.shape(), "the scales")?;
+        let result = Self::product_shape(self.shape(), &[groups * matrix.group, rows])?;
+        if self.is_empty() || rows == 0 {
+            return Self::zeros(&result, self.dtype());
+        }
+        let wide = kernel_dtype(self.dtype())?;
+        let (x, scales, biases) =
+            (self.with_rank(2)?.cast(wide)?, matrix.scales.cast(wide)?, matrix.biases.cast(wide)?);
+        let given = |value| {
+            Ok::<_, crate::error::Error>(sys::mlx_optional_int { value: int(value)?, has_value: true })
+        };
+        let (group, bits, mode) = (given(matrix.group)?, given(matrix.bits)?, c"affine".as_ptr());
+        build!([&x] mlx_quantized_matmul(x.raw(), matrix.words.raw(), scales.raw(), biases.raw(), true, group, bits, mode))?
+            .cast(self.dtype())?
+            .reshape(&result)
+    }
+
+    /// Channels last: `self` is `[N, spatial..., C]` and `weights` is `[M, kernel..., C / groups]`.
+    /// Neither may be empty, and the kernel must fit the padded input.
+    pub fn convolve(&self, weights: &Self, convolution: &Convolution) -> Result<Self> {
+        guard::require(Primitive::Product, self.dtype())?;
+        let Convolution { groups, flip_kernel, .. } = *convolution;
+        let (last, spatial) = (self.rank() - 1, self.rank() - 2);
+        if spatial == 3 && groups > 1 {
+            // MLX has no groups in three dimensions.
+            let (inputs, outputs) = (self.shape()[last] / groups, weights.shape()[0] / groups);
+            let single = Convolution { groups: 1, ..convolution.clone() };
+            let part = |group| {
+                self.narrow(last, group * inputs, inputs)?
+                    .convolve(&weights.narrow(0, group * outputs, outputs)?, &single)
+            };
+            return Self::concat(&(0..groups).map(part).collect::<Result<Vec<_>>>()?, last);
+        }
+        let wide = kernel_dtype(self.dtype())?;
+        let (x, w) = (self.cast(wide)?, weights.to_array(self.dtype())?.cast(wide)?);
+        let (before, after): (Vec<_>, Vec<_>) = convolution.pads.iter().copied().unzip();
+        let lists = [
+            &convolution.strides,
+            &before,
+            &after,
+            &convolution.kernel_dilations,
+            &convolution.input_dilations,
+        ];
+        let lists = lists.iter().map(|list| ints(list)).collect::<Result<Vec<_>>>()?;
+        assert!(lists.iter().all(|list| list.len() == spatial));
+        let ([strides, before, after, kernel, input], groups) =
+            (std::array::from_fn(|at| lists[at].as_ptr()), int(groups)?);
+        build!([&x, &w] mlx_conv_general(
+            x.raw(), w.raw(), strides, spatial, before, spatial, after, spatial, kernel, spatial, input, spatial, groups, flip_kernel
+        ))?
+        .cast(self.dtype())
+    }
+
+    /// The discrete Fourier transform of `length` points along `axis`, as complex64.
+    pub fn fourier(&self, axis: usize, length: i64, inverse: bool) -> Result<Self> {
+        ensure!(
+            (1..=guard::MAX_FFT_LENGTH).contains(&length),
+            "the transform has length {length}, supported: 1 to {}",
+            guard::MAX_FFT_LENGTH
+        );
+        let x = self.pad_axis(axis, (0, length - self.shape()[axis]), 0)?.cast(DType::Complex64)?;
+        if x.is_empty() || length == 1 {
+            return Ok(x);
+        }
+        let (length, axis) = (int(length)?, int(axis)?);
+        match inverse {
+            true => build!([&x] mlx_fft_ifft(x.raw(), length, axis, sys::MLX_FFT_NORM_BACKWARD)),
+            false => build!([&x] mlx_fft_fft(x.raw(), length, axis, sys::MLX_FFT_NORM_BACKWARD)),
+        }
+    }
+
+    /// Of each square matrix in the last two axes. No GPU has this, so it runs on the CPU stream.
+    pub fn determinant(&self) -> Result<Self> {
+        if self.is_empty() {
+            return Self::full(&self.shape()[..self.rank() - 2], 1, self.dtype());
+        }
+        let cpu = device::target(Device::Cpu)?.stream;
+        self.widened(|x| build!(on cpu, &[x], mlx_linalg_det(x.raw())))
+    }
+}

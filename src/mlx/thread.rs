@@ -1,0 +1,67 @@
+//! The one thread that builds and submits MLX graphs for every session.
+//!
+//! MLX's streams and compile cache belong to the thread that made them, and each such thread leaves a
+//! worker behind, so no caller's thread may become one.
+
+use std::cell::Cell;
+use std::sync::OnceLock;
+use std::sync::mpsc::{Sender, channel, sync_channel};
+
+use super::device::{self, Device};
+use crate::error::{Error, Result, bail, catch_panic};
+
+/// MLX walks graphs recursively when it compiles them. Untouched stack costs no memory.
+const STACK_BYTES: usize = 1 << 30;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+struct Queue {
+    jobs: Sender<Job>,
+    process: u32,
+}
+
+thread_local! {
+    static IS_MLX_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+fn queue() -> Result<&'static Queue> {
+    static QUEUE: OnceLock<Result<Queue>> = OnceLock::new();
+    let queue = QUEUE.get_or_init(|| {
+        let (jobs, incoming) = channel::<Job>();
+        let thread = std::thread::Builder::new().name("ort-mlx".into()).stack_size(STACK_BYTES);
+        let started = thread.spawn(move || {
+            IS_MLX_THREAD.set(true);
+            incoming.iter().for_each(|job| job());
+        });
+        started.map_err(|error| Error::Mlx(format!("could not start its thread: {error}")))?;
+        Ok(Queue { jobs, process: std::process::id() })
+    });
+    let queue = queue.as_ref().map_err(Error::clone)?;
+    if queue.process != std::process::id() {
+        bail!("MLX cannot run in a process that was forked after its first use; spawn the process instead");
+    }
+    Ok(queue)
+}
+
+/// Runs `work` on the MLX thread and waits for it.
+pub(super) fn on_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    if IS_MLX_THREAD.get() {
+        return work();
+    }
+    let (reply, answer) = sync_channel(1);
+    let job: Box<dyn FnOnce() + Send + '_> = Box::new(move || drop(reply.send(catch_panic(work))));
+    // SAFETY: only the lifetime changes. We wait below until the job has replied or was dropped, and
+    // it replies only after `work`, which holds all its borrows, is consumed.
+    let job: Job = unsafe { std::mem::transmute(job) };
+    let stopped = || Error::Internal("the MLX thread has stopped".into());
+    queue()?.jobs.send(job).map_err(|_| stopped())?;
+    answer.recv().map_err(|_| stopped())?
+}
+
+/// Runs `work` on the MLX thread, with its operations going to `device`, and waits for it.
+pub fn run<T: Send>(device: Device, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    on_thread(move || {
+        device::select(device)?;
+        work()
+    })
+}

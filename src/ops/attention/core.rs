@@ -1,0 +1,138 @@
+//! What every attention op comes down to: heads `[B, H, L, D]`, a scale and an additive bias.
+
+use crate::error::{Result, ensure};
+use crate::ir::{DType, shape};
+use crate::mlx::{Array, Mask};
+
+/// `[B, L, heads * D]` as `[B, heads, L, D]`.
+pub fn split_heads(x: &Array, heads: i64, what: &str) -> Result<Array> {
+    let [_, _, width] = shape::dims(x.shape(), what)?;
+    ensure!(
+        heads > 0 && width % heads == 0,
+        "{what} has shape {:?}, which does not split into {heads} heads",
+        x.shape()
+    );
+    x.split_axis(2, &[heads, width / heads])?.transpose(&[0, 2, 1, 3])
+}
+
+pub fn merge_heads(x: &Array) -> Result<Array> {
+    let [batch, heads, length, width] = shape::dims(x.shape(), "the result")?;
+    x.transpose(&[0, 2, 1, 3])?.reshape(&[batch, length, heads * width])
+}
+
+/// 0 where `keep` is true, and `blocked` elsewhere.
+pub fn bias_from(keep: &Array, blocked: f64, dtype: DType) -> Result<Array> {
+    Array::scalar(0, dtype)?.or_else(keep, blocked)
+}
+
+/// Where a query has no key left, with the key axis kept.
+pub fn dead_rows(bias: &Array) -> Result<Array> {
+    let bias = bias.with_rank(1)?;
+    bias.max(&[bias.rank() - 1])?.eq(f64::NEG_INFINITY)
+}
+
+pub struct Attention {
+    pub queries: Array,
+    pub keys: Array,
+    pub values: Array,
+    /// `None` for one over the root of the head size.
+    pub scale: Option<f64>,
+    /// 0 for none.
+    pub softcap: f64,
+    /// Added to the scores. A query whose row is all -inf gives zeros.
+    pub bias: Option<Array>,
+    /// The last query sees every key, and each earlier one a key less.
+    pub causal: bool,
+}
+
+/// The widened scores `[B, H, Lq, Lk]` after each step, and the result.
+pub struct Steps {
+    pub scaled: Array,
+    pub capped: Array,
+    pub biased: Array,
+    pub weights: Array,
+    pub result: Array,
+}
+
+impl Attention {
+    pub fn new(queries: Array, keys: Array, values: Array) -> Self {
+        Self { queries, keys, values, scale: None, softcap: 0.0, bias: None, causal: false }
+    }
+
+    pub fn add_bias(&mut self, bias: Array) -> Result<()> {
+        self.bias = Some(match &self.bias {
+            Some(earlier) => earlier.widen()?.add(bias.widen()?)?,
+            None => bias,
+        });
+        Ok(())
+    }
+
+    /// Hides every key for which `keep` is false.
+    pub fn restrict(&mut self, keep: &Array) -> Result<()> {
+        let open = self.bias.clone().map_or(Array::scalar(0, self.queries.dtype()), Ok)?;
+        self.bias = Some(open.or_else(keep, f64::NEG_INFINITY)?);
+        Ok(())
+    }
+
+    /// Each key's position minus each query's, where the first query is at 0. int32 `[Lq, Lk]`.
+    pub fn distances(&self) -> Result<Array> {
+        crate::ops::movement::diagonal_offsets(self.queries.shape()[2], self.keys.shape()[2])
+    }
+
+    fn scale(&self) -> f64 {
+        self.scale.unwrap_or((self.queries.shape()[3] as f64).sqrt().recip())
+    }
+
+    fn move_causality_into_bias(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.causal) && self.queries.shape()[2] > 1 {
+            self.restrict(&self.distances()?.le(self.keys.shape()[2] - self.queries.shape()[2])?)?;
+        }
+        Ok(())
+    }
+
+    /// The result, without the matrix of scores where MLX can avoid it.
+    pub fn run(mut self) -> Result<Array> {
+        if self.softcap != 0.0 {
+            return Ok(self.run_in_steps()?.result);
+        }
+        if self.bias.is_some() || self.queries.shape()[2] > self.keys.shape()[2] {
+            self.move_causality_into_bias()?;
+        }
+        let mask = match &self.bias {
+            Some(bias) => Mask::Additive(bias.to_attention_mask()?),
+            None if self.causal && self.queries.shape()[2] > 1 => Mask::Causal,
+            None => Mask::None,
+        };
+        let result = self.queries.attend(&self.keys, &self.values, self.scale(), &mask)?;
+        self.bias.map_or(Ok(result.clone()), |bias| result.replace(&dead_rows(&bias)?, 0))
+    }
+
+    pub fn run_in_steps(mut self) -> Result<Steps> {
+        self.move_causality_into_bias()?;
+        let sizes = Array::attention_sizes(&self.queries, &self.keys, &self.values, self.bias.as_ref())?;
+        let [batch, heads, queries, _] = shape::dims(self.queries.shape(), "the query")?;
+        // The queries that share a key head become rows of one product.
+        let grouped =
+            |x: &Array| x.reshape(&[batch, heads / sizes.group, sizes.group * queries, x.shape()[3]]);
+        let ungrouped = |x: Array| x.reshape(&[batch, heads, queries, x.shape()[3]]);
+
+        let scaled = ungrouped(
+            grouped(&self.queries.widen()?.mul(self.scale())?)?.matmul(&self.keys.widen()?.transposed()?)?,
+        )?;
+        let capped = if self.softcap == 0.0 {
+            scaled.clone()
+        } else {
+            scaled.div(self.softcap)?.tanh()?.mul(self.softcap)?
+        };
+        let (biased, weights) = match &self.bias {
+            None => (capped.clone(), capped.softmax(3)?),
+            Some(bias) => {
+                let biased = capped.add(bias.widen()?)?;
+                (biased.clone(), biased.softmax(3)?.replace(&dead_rows(bias)?, 0)?)
+            }
+        };
+        let result =
+            ungrouped(grouped(&weights)?.matmul(&self.values.widen()?)?)?.cast(self.queries.dtype())?;
+        Ok(Steps { scaled, capped, biased, weights, result })
+    }
+}

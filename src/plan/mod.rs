@@ -1,0 +1,91 @@
+//! Turns a graph into steps, decides where each value lives, and cuts the steps at sync points.
+//!
+//! Nothing here touches MLX.
+
+mod classes;
+mod stages;
+mod steps;
+
+use std::sync::Arc;
+
+pub use stages::Stage;
+
+use crate::error::Result;
+use crate::ir::{Constant, DType, Graph, Tensor};
+use crate::lowering::{Lowering, Usage};
+
+/// Indexes `Plan::slots`: the graph's values, then those that steps add.
+pub type Slot = usize;
+
+pub struct Plan {
+    pub slots: Vec<SlotInfo>,
+    pub inputs: Vec<Slot>,
+    pub outputs: Vec<Slot>,
+    /// Run once, while loading.
+    pub constant_steps: Vec<Step>,
+    pub stages: Vec<Stage>,
+}
+
+#[derive(Default)]
+pub struct SlotInfo {
+    /// As the model declares it. `None` for sequences and for the slots that steps add.
+    pub dtype: Option<DType>,
+    pub stored: Option<Constant>,
+    /// Stored, or made by a constant step.
+    pub is_constant: bool,
+    /// Some step needs its value on the host.
+    pub on_host: bool,
+    /// Makes its value for each run.
+    pub fresh: Option<Box<dyn Fn() -> Tensor + Send + Sync>>,
+}
+
+pub struct Step {
+    /// How errors name it.
+    pub label: Arc<str>,
+    /// Equal for steps that compute the same function.
+    pub recipe: String,
+    pub lowering: Lowering,
+    /// The lowering's operands, then the captures of its bodies.
+    pub operands: Vec<(Slot, Usage)>,
+    pub captures: usize,
+    pub outputs: Vec<Option<Slot>>,
+    pub bodies: Vec<Plan>,
+    /// For each operand, the partition's input whose elements it holds, if any.
+    pub origins: Vec<Option<usize>>,
+    /// Its results are needed on the host, and its operands will be there.
+    pub must_fold: bool,
+}
+
+impl Step {
+    pub fn reads(&self) -> impl Iterator<Item = Slot> {
+        self.operands.iter().map(|operand| operand.0)
+    }
+
+    pub fn results(&self) -> impl Iterator<Item = Slot> {
+        self.outputs.iter().flatten().copied()
+    }
+}
+
+impl Plan {
+    /// For a partition, whose inputs are in the caller's memory.
+    pub fn new(graph: &Graph) -> Result<Self> {
+        Self::build(graph, true)
+    }
+
+    fn build(graph: &Graph, fed_by_caller: bool) -> Result<Self> {
+        let (mut slots, steps) = steps::from_graph(graph)?;
+        let (constant_steps, mut steps) = classes::separate_constants(&mut slots, steps);
+        classes::mark_host_values(graph, &mut slots, &mut steps);
+        if fed_by_caller {
+            classes::trace_origins(graph, slots.len(), &mut steps);
+        }
+        let stages = stages::cut(&slots, steps, &graph.outputs);
+        Ok(Self {
+            slots,
+            inputs: graph.inputs.clone(),
+            outputs: graph.outputs.clone(),
+            constant_steps,
+            stages,
+        })
+    }
+}
