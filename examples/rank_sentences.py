@@ -2,7 +2,7 @@
 
     rank_sentences.py [QUERY [SENTENCE...]]
 
-Needs `pip install tokenizers huggingface_hub`.
+Needs `pip install 'tokenizers<1' huggingface_hub`.
 """
 
 import collections
@@ -27,9 +27,9 @@ SENTENCES = [
 
 
 def tokenize(texts: list[str]) -> dict[str, np.ndarray]:
+    """The tokenizer's file has it pad and cut each text to 128 tokens."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()
-    rows = tokenizer.encode_batch(texts)
+    rows = [tokenizer.encode(text) for text in texts]
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     return {name: np.array([getattr(row, field) for row in rows], np.int64) for name, field in fields.items()}
 

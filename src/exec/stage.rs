@@ -188,8 +188,8 @@ impl GraphRun<'_> {
 
     fn finish(&self, traced: &Traced, arrays: Vec<Array>) -> Result<Vec<Value>> {
         for (label, check) in &traced.checks {
-            if let (&Check::FedIndices { input, length }, Some(fed)) = (check, self.fed) {
-                Check::indices(&fed[input], length).map_err(|error| error.at(label))?;
+            if let (&Check::FedIndices { input, bounds }, Some(fed)) = (check, self.fed) {
+                bounds.check_all(&fed[input]).map_err(|error| error.at(label))?;
             }
         }
         mlx::evaluate(&arrays)?;

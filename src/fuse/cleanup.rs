@@ -33,7 +33,7 @@ fn merge_repeats(graph: &mut Graph) {
     graph.outputs.iter_mut().for_each(|value| *value = first[*value]);
 }
 
-fn remove_unused(graph: &mut Graph) {
+pub fn remove_unused(graph: &mut Graph) {
     let mut used = vec![false; graph.values.len()];
     graph.outputs.iter().for_each(|&value| used[value] = true);
     graph.nodes.reverse();

@@ -3,6 +3,7 @@
 
 mod attention;
 mod cleanup;
+mod dequantize;
 mod driver;
 mod gelu;
 mod linear;
@@ -45,5 +46,7 @@ pub fn optimize(graph: &mut Graph, report: &mut Report) {
     cleanup::simplify(graph);
     driver::apply(graph, &FUSIONS, report);
     cleanup::simplify(graph);
+    driver::apply(graph, &[dequantize::fusion()], report);
+    cleanup::remove_unused(graph);
     siblings::merge(graph, report);
 }

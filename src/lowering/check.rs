@@ -9,7 +9,7 @@ use crate::mlx::Array;
 #[derive(Clone)]
 pub enum Check {
     /// Made on the caller's own input before the graph runs, so the graph needs no clamp.
-    FedIndices { input: usize, length: i64 },
+    FedIndices { input: usize, bounds: Bounds },
     /// Made on a witness, a scalar that the graph computes along with its outputs.
     Witness(Arc<dyn Fn(i128) -> Result<()> + Send + Sync>),
 }
@@ -22,19 +22,31 @@ pub struct Checks {
     pub witnesses: Vec<Array>,
 }
 
-impl Check {
-    pub fn index(index: i128, length: i64) -> Result<()> {
-        let valid = (-i128::from(length)..length.into()).contains(&index);
+/// The indices that a dimension allows, both ends included.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub least: i64,
+    pub greatest: i64,
+    /// What the message calls the value.
+    pub what: &'static str,
+}
+
+impl Bounds {
+    /// Indices into a dimension of `length`, of which negative ones count from the end.
+    pub fn indices(length: i64) -> Self {
+        Self { least: -length, greatest: length - 1, what: "index" }
+    }
+
+    pub fn check(self, value: i128) -> Result<()> {
+        let Self { least, greatest, what } = self;
         ensure!(
-            valid,
-            "index {index} is out of range for a dimension of {length}, expected {} to {}",
-            -length,
-            length - 1
+            (least.into()..=greatest.into()).contains(&value),
+            "{what} {value} is out of range, expected {least} to {greatest}"
         );
         Ok(())
     }
 
-    pub fn indices(indices: &Tensor<impl AsRef<[u8]>>, length: i64) -> Result<()> {
-        indices.numbers().try_for_each(|index| Self::index(index.int(), length))
+    pub fn check_all(self, values: &Tensor<impl AsRef<[u8]>>) -> Result<()> {
+        values.numbers().try_for_each(|value| self.check(value.int()))
     }
 }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::{Check, Checks, HostIn, In, Value};
+use super::{Bounds, Check, Checks, HostIn, In, Value};
 use crate::error::{Error, Result, ensure};
 use crate::ir::{DType, Number, SMALL_TENSOR, Tensor, shape};
 use crate::mlx::Array;
@@ -109,43 +109,43 @@ impl Context<'_> {
         Ok(())
     }
 
-    /// An input of indices into a dimension of `length`, safe to gather or scatter with. Negative ones
-    /// count from the end, and any out of range fails the run.
-    pub fn indices(&mut self, input: In, length: i64) -> Result<Array> {
-        let indices = self.array(input)?;
+    /// An integer input that must lie within `bounds`, or the run fails. The result is safe to index with.
+    pub fn bounded(&mut self, input: In, bounds: Bounds) -> Result<Array> {
+        let values = self.array(input)?;
         match (self.value(input).host(), self.origins[input.index]) {
-            (Some(known), _) => Check::indices(known, length)?,
-            (None, Some(input)) if length > 0 => {
-                self.checks.list.push((self.label.clone(), Check::FedIndices { input, length }))
+            (Some(known), _) => bounds.check_all(known)?,
+            (None, Some(input)) if bounds.least <= bounds.greatest => {
+                self.checks.list.push((self.label.clone(), Check::FedIndices { input, bounds }))
             }
-            _ => return self.checked_indices(&indices, length),
+            _ => return self.clamped(&values, bounds),
         }
-        Ok(indices)
+        Ok(values)
     }
 
-    /// As `indices`, for an array computed on the device.
-    pub fn checked_indices(&mut self, indices: &Array, length: i64) -> Result<Array> {
-        ensure!(length > 0 || indices.is_empty(), "there are indices into a dimension of 0");
-        // Interleaving 0, -1, 1, -2, ... lets one maximum find the worst index of either sign.
-        let wide = indices.cast(DType::I64)?;
-        let doubled = wide.shift_left(1)?;
-        let interleaved = doubled.or_else(&wide.ge(0)?, doubled.bit_not()?)?.cast(DType::U64)?;
-        self.check_greatest(&interleaved, move |worst| {
-            Check::index(if worst % 2 == 0 { worst / 2 } else { !(worst / 2) }, length)
-        })?;
-        wide.clamp(-length, length - 1)?.cast(DType::I32)
+    /// As `bounded`, for an array computed on the device.
+    pub fn clamped(&mut self, values: &Array, bounds: Bounds) -> Result<Array> {
+        ensure!(
+            bounds.least <= bounds.greatest || values.is_empty(),
+            "any {} is out of range for a dimension of 0",
+            bounds.what
+        );
+        let (wide, none) = (values.cast(DType::I64)?, i64::MIN);
+        let clamped = wide.clamp(bounds.least, bounds.greatest)?;
+        let offenders = wide.maximum(none + 1)?.or_else(&wide.ne(&clamped)?, none)?;
+        self.check_greatest(
+            &offenders,
+            move |value| if value == none.into() { Ok(()) } else { bounds.check(value) },
+        )?;
+        clamped.cast(values.dtype())
     }
 
-    /// Fails the run unless every element of the integer array is in `low..=high`. Returns it clamped.
-    pub fn within(&mut self, values: &Array, what: &'static str, low: i64, high: i64) -> Result<Array> {
-        let wide = values.cast(DType::I64)?;
-        let outside = wide.lt(low)?.or(&wide.gt(high)?)?;
-        let unseen = i64::MIN;
-        let offenders = wide.maximum(unseen + 1)?.or_else(&outside, unseen)?;
-        self.check_greatest(&offenders, move |value| {
-            ensure!(value == unseen.into(), "{what} holds {value}, expected {low} to {high}");
-            Ok(())
-        })?;
-        wide.clamp(low, high)?.cast(DType::I32)
+    /// An input of indices into a dimension of `length`, of which negative ones count from the end.
+    pub fn indices(&mut self, input: In, length: i64) -> Result<Array> {
+        self.bounded(input, Bounds::indices(length))
+    }
+
+    /// An input of counts or positions from 0 to `greatest`, as int32.
+    pub fn up_to(&mut self, input: In, what: &'static str, greatest: i64) -> Result<Array> {
+        self.bounded(input, Bounds { least: 0, greatest, what })?.cast(DType::I32)
     }
 }

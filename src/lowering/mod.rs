@@ -7,7 +7,7 @@ mod context;
 mod reader;
 mod value;
 
-pub use check::{Check, Checks};
+pub use check::{Bounds, Check, Checks};
 pub use context::Context;
 pub use reader::{Body, HostIn, In, Parsed, Reader, Source, Usage};
 pub use value::Value;

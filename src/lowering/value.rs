@@ -93,6 +93,21 @@ impl Value {
         }
     }
 
+    /// Applies `work` to the array as it is laid out, with `per_axis` put in the same order.
+    pub fn in_own_layout<T>(
+        &self,
+        per_axis: &mut [T],
+        work: impl FnOnce(&Array, &[T]) -> Result<Array>,
+    ) -> Result<Self> {
+        match self {
+            Self::ChannelsLast(array) => {
+                per_axis[1..].rotate_left(1);
+                work(array, per_axis).map(Self::ChannelsLast)
+            }
+            _ => work(&self.to_array()?, per_axis).map(Self::Device),
+        }
+    }
+
     /// A host value stays on the host.
     pub fn reshape(&self, shape: &[i64]) -> Result<Self> {
         match self.host() {
@@ -107,14 +122,9 @@ impl Value {
 
     /// A host value stays on the host, and a channels-last one stays so.
     pub fn slice(&self, spans: &[Span]) -> Result<Self> {
-        match self {
-            Self::Host(tensor) | Self::Both(tensor, _) => Ok(tensor.slice(spans)?.into()),
-            Self::ChannelsLast(array) => {
-                let mut spans = spans.to_vec();
-                spans[1..].rotate_left(1);
-                Ok(Self::ChannelsLast(array.slice(&spans)?))
-            }
-            _ => Ok(self.to_array()?.slice(spans)?.into()),
+        match self.host() {
+            Some(tensor) => Ok(tensor.slice(spans)?.into()),
+            None => self.in_own_layout(&mut spans.to_vec(), Array::slice),
         }
     }
 }

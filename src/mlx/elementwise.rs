@@ -57,7 +57,7 @@ impl Array {
         expm1 mlx_expm1, log mlx_log, log1p mlx_log1p, erf mlx_erf,
         sin mlx_sin, cos mlx_cos, tan mlx_tan, asin mlx_arcsin, acos mlx_arccos, atan mlx_arctan,
         sinh mlx_sinh, cosh mlx_cosh, tanh mlx_tanh, asinh mlx_arcsinh, acosh mlx_arccosh, atanh mlx_arctanh,
-        not mlx_logical_not, bit_not mlx_bitwise_invert, is_nan mlx_isnan, real mlx_real, imag mlx_imag,
+        not mlx_logical_not, bit_not mlx_bitwise_invert, is_nan mlx_isnan,
     }
 
     // `div` is for floats. `div_truncating` and `remainder` kill the process on an integer divisor of 0.

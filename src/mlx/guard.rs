@@ -12,7 +12,7 @@ pub const MAX_RANK: usize = 10;
 /// Several Metal kernels index with 32 bits.
 pub const MAX_ELEMENTS: i64 = i32::MAX as i64;
 /// Metal transforms longer signals only when the length is a power of two, and then up to twice this.
-pub const MAX_FFT_LENGTH: i64 = 1 << 23;
+const MAX_FFT_LENGTH: i64 = 1 << 23;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Primitive {
@@ -55,6 +55,14 @@ pub fn tensor(dims: &[i64], dtype: DType) -> Result<()> {
     ensure!(
         bytes <= limit,
         "a {dtype} tensor of shape {dims:?} needs {bytes} bytes, and the device allows {limit}"
+    );
+    Ok(())
+}
+
+pub fn fourier_length(length: i64) -> Result<()> {
+    ensure!(
+        (1..=MAX_FFT_LENGTH).contains(&length),
+        "the transform has length {length}, supported: 1 to {MAX_FFT_LENGTH}"
     );
     Ok(())
 }

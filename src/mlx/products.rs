@@ -1,6 +1,8 @@
 //! Matrix products, convolutions and transforms.
 
-use super::call::{build, int, ints};
+use std::ffi::CStr;
+
+use super::call::{ArrayList, build, int, ints};
 use super::device::{self, Device};
 use super::guard::{self, Primitive};
 use super::reduction::kernel_dtype;
@@ -122,22 +124,44 @@ impl Array {
         .cast(self.dtype())
     }
 
-    /// The discrete Fourier transform of `length` points along `axis`, as complex64.
+    /// The discrete Fourier transform of `length` points along `axis`. The last axis holds the real and
+    /// imaginary parts, as float32.
     pub fn fourier(&self, axis: usize, length: i64, inverse: bool) -> Result<Self> {
-        ensure!(
-            (1..=guard::MAX_FFT_LENGTH).contains(&length),
-            "the transform has length {length}, supported: 1 to {}",
-            guard::MAX_FFT_LENGTH
-        );
-        let x = self.pad_axis(axis, (0, length - self.shape()[axis]), 0)?.cast(DType::Complex64)?;
-        if x.is_empty() || length == 1 {
-            return Ok(x);
+        guard::fourier_length(length)?;
+        let parts = self.pad_axis(axis, (0, length - self.shape()[axis]), 0)?;
+        if parts.is_empty() || length == 1 {
+            return Ok(parts);
         }
-        let (length, axis) = (int(length)?, int(axis)?);
-        match inverse {
+        let (x, length, axis) = (parts.contiguous()?.bit_cast(DType::Complex64)?, int(length)?, int(axis)?);
+        let spectrum = match inverse {
             true => build!([&x] mlx_fft_ifft(x.raw(), length, axis, sys::MLX_FFT_NORM_BACKWARD)),
             false => build!([&x] mlx_fft_fft(x.raw(), length, axis, sys::MLX_FFT_NORM_BACKWARD)),
+        };
+        spectrum?.contiguous()?.bit_cast(DType::F32)
+    }
+
+    /// As NumPy's `einsum`, on floats of one type.
+    pub fn einsum(equation: &CStr, operands: &[Self]) -> Result<Self> {
+        let dtype = operands[0].dtype();
+        guard::require(Primitive::Product, dtype)?;
+        if operands.iter().any(Self::is_empty) {
+            // MLX finds the shape of the result, with an otherwise unused size standing in for 0.
+            let unused = (2..).find(|size| operands.iter().all(|it| !it.shape().contains(size))).unwrap_or(2);
+            let swap = |dims: &[i64], from, to| {
+                dims.iter().map(|&dim| if dim == from { to } else { dim }).collect::<Vec<_>>()
+            };
+            let filled = operands.iter().map(|it| Self::zeros(&swap(it.shape(), 0, unused), dtype));
+            return Self::zeros(
+                &swap(Self::einsum(equation, &filled.collect::<Result<Vec<_>>>()?)?.shape(), unused, 0),
+                dtype,
+            );
         }
+        // With one operand it is a plain sum, which MLX would accumulate in half precision.
+        let wide = if operands.len() == 1 { dtype.widened() } else { kernel_dtype(dtype)? };
+        let list = ArrayList::new(
+            &operands.iter().map(|it| it.to_array(dtype)?.cast(wide)).collect::<Result<Vec<_>>>()?,
+        );
+        build!([&operands[0]] mlx_einsum(equation.as_ptr(), list.0))?.cast(dtype)
     }
 
     /// Of each square matrix in the last two axes. No GPU has this, so it runs on the CPU stream.

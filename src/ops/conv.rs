@@ -35,7 +35,7 @@ impl Conv {
     }
 
     /// Checks that channels-last `x` and `weights` go together, and returns their spatial dimensions.
-    fn spatial<'a>(&self, x: &'a Array, weights: &'a Array) -> Result<(&'a [i64], &'a [i64])> {
+    pub fn spatial<'a>(&self, x: &'a Array, weights: &'a Array) -> Result<(&'a [i64], &'a [i64])> {
         let ([_, input @ .., channels], [outputs, kernel @ .., per_group]) = (x.shape(), weights.shape())
         else {
             bail!("the input and the weights must have rank 3 to 5");

@@ -4,7 +4,7 @@ use super::{Op, onnx};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Types};
-use crate::lowering::{Check, Context, Lowering, Reader, Value};
+use crate::lowering::{Bounds, Context, Lowering, Reader, Value};
 use crate::mlx::Array;
 
 pub const CHECKED: &str = "An index out of range is an error.";
@@ -23,7 +23,7 @@ fn gather(node: &mut Reader) -> Result<Lowering, Decline> {
         let (axis, dims) = (cx.axis(axis, data)?, cx.shape(data).into_owned());
         let (length, result) = (dims[axis], shape::splice(&dims, axis, &cx.shape(indices)));
         if let Some(known) = cx.value(indices).host() {
-            Check::indices(known, length)?;
+            Bounds::indices(length).check_all(known)?;
             if cx.folds(&result) {
                 return cx.folded(data).take(known, axis).map(Value::from);
             }
@@ -71,7 +71,7 @@ pub fn flat_positions(cx: &mut Context, indices: &Array, dims: &[i64]) -> Result
     let last = indices.rank() - 1;
     let mut flat = Array::zeros(&indices.shape()[..last], DType::I32)?;
     for (column, &length) in dims.iter().enumerate() {
-        let coordinates = cx.checked_indices(&indices.select(last, column as i64)?, length)?;
+        let coordinates = cx.clamped(&indices.select(last, column as i64)?, Bounds::indices(length))?;
         flat = flat.mul(length)?.add(from_front(&coordinates, length)?)?;
     }
     Ok(flat)
@@ -115,8 +115,8 @@ fn reverse_sequence(node: &mut Reader) -> Result<Lowering, Decline> {
     node.only("batch_axis", 1 - time as i64)?;
     Ok(Lowering::new(move |cx| {
         ensure!(cx.rank(x) >= 2, "the input has shape {:?}, expected a time and a batch axis", cx.shape(x));
-        let (x, lengths) = (cx.array(x)?.move_axis(time, 0)?, cx.array(lengths)?);
-        shape::expect(lengths.shape(), &x.shape()[1..2], "sequence_lens")?;
-        reverse_steps(&x, &cx.within(&lengths, "sequence_lens", 0, x.shape()[0])?)?.move_axis(0, time)
+        let x = cx.array(x)?.move_axis(time, 0)?;
+        shape::expect(&cx.shape(lengths), &x.shape()[1..2], "sequence_lens")?;
+        reverse_steps(&x, &cx.up_to(lengths, "sequence length", x.shape()[0])?)?.move_axis(0, time)
     }))
 }

@@ -11,13 +11,14 @@ pub const OPS: &[Op] = &[
     onnx("MatMul", 1..=13, matmul)
         .limits("Integers are multiplied and summed elementwise, which is exact and slow."),
     onnx("Gemm", 7..=13, gemm).limits("Floats only."),
+    onnx("Einsum", 12..=28, einsum).limits("Floats only."),
     onnx("Det", 11..=22, determinant).limits("Runs on MLX's CPU stream."),
     microsoft("FusedMatMul", scaled_matmul),
     fused("Linear", linear),
 ];
 
 /// As NumPy's `matmul`, for integers too, which MLX has no kernel for.
-pub fn multiply(a: &Array, b: &Array) -> Result<Array> {
+fn multiply(a: &Array, b: &Array) -> Result<Array> {
     if a.dtype().is_float() {
         return a.matmul(b);
     }
@@ -84,6 +85,22 @@ fn scaled_matmul(node: &mut Reader) -> Result<Lowering, Decline> {
         scaled(factor(a, turns_a)?.matmul(&factor(b, turns_b)?)?, alpha)
     });
     Ok(lowering.heavy())
+}
+
+fn einsum(node: &mut Reader) -> Result<Lowering, Decline> {
+    let (operands, equation) =
+        (node.all_inputs(Types::FLOAT)?, node.required::<String>("equation")?.replace(' ', ""));
+    let (terms, result) = equation.split_once("->").unwrap_or((&equation, ""));
+    let labels = |term: &str| term.replacen("...", "", 1).chars().all(|label| label.is_ascii_alphabetic());
+    let well_formed =
+        terms.split(',').count() == operands.len() && terms.split(',').chain([result]).all(labels);
+    ensure!(
+        well_formed,
+        "equation is \"{equation}\", expected a term of letters for each of the {} inputs",
+        operands.len()
+    );
+    let equation = std::ffi::CString::new(equation).unwrap_or_default();
+    Ok(Lowering::new(move |cx| Array::einsum(&equation, &cx.arrays(&operands)?)).heavy())
 }
 
 fn determinant(node: &mut Reader) -> Result<Lowering, Decline> {

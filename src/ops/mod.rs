@@ -5,11 +5,16 @@ mod activation;
 mod arithmetic;
 mod attention;
 mod cast;
+mod control;
 mod conv;
+mod detection;
+mod encoder;
+mod filter;
 mod fold;
 mod gather;
 mod generate;
 mod logic;
+mod loss;
 #[cfg(test)]
 mod manual;
 mod math;
@@ -18,10 +23,18 @@ mod movement;
 mod norm;
 mod pad;
 mod pool;
+mod quantized;
+mod random;
+mod recurrent;
 mod reduce;
 mod reshape;
+mod resize;
+mod rotary;
+mod sample;
 mod scan;
 mod scatter;
+mod sequence;
+mod signal;
 mod softmax;
 mod window;
 
@@ -38,20 +51,33 @@ const FAMILIES: &[&[Op]] = &[
     arithmetic::OPS,
     attention::OPS,
     cast::OPS,
+    control::OPS,
     conv::OPS,
+    detection::OPS,
+    encoder::OPS,
+    filter::OPS,
     gather::OPS,
     generate::OPS,
     logic::OPS,
+    loss::OPS,
     math::OPS,
     matmul::OPS,
     movement::OPS,
     norm::OPS,
     pad::OPS,
     pool::OPS,
+    quantized::OPS,
+    random::OPS,
+    recurrent::OPS,
     reduce::OPS,
     reshape::OPS,
+    resize::OPS,
+    rotary::OPS,
+    sample::OPS,
     scan::OPS,
     scatter::OPS,
+    sequence::OPS,
+    signal::OPS,
     softmax::OPS,
 ];
 

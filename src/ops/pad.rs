@@ -3,7 +3,7 @@
 use super::{Op, onnx};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
-use crate::lowering::{Context, HostIn, Lowering, Reader, Value};
+use crate::lowering::{Context, HostIn, Lowering, Reader};
 use crate::mlx::{Array, guard};
 
 pub const OPS: &[Op] = &[onnx("Pad", 2..=25, pad), onnx("CenterCropPad", 18..=18, center_crop_pad)];
@@ -68,25 +68,21 @@ fn pad(node: &mut Reader) -> Result<Lowering, Decline> {
     let (fill, old_fill) = (node.optional_like(2, x)?, node.attr_or("value", 0.0)?);
     Ok(Lowering::new(move |cx| {
         let mut amounts = amounts(cx, pads, axes, cx.rank(x))?;
-        let (array, wrap): (_, fn(Array) -> Value) = match cx.value(x) {
-            Value::ChannelsLast(array) => {
-                amounts[1..].rotate_left(1);
-                (array.clone(), Value::ChannelsLast)
+        cx.value(x).in_own_layout(&mut amounts, |array, amounts| {
+            let Some(border) = border else {
+                let fill = cx.optional(fill)?.filter(|fill| !fill.is_empty());
+                return array
+                    .pad(amounts, fill.map_or(Array::scalar(old_fill, x.dtype), |fill| fill.reshape(&[]))?);
+            };
+            let crops: Vec<_> =
+                amounts.iter().map(|&(before, after)| (before.min(0), after.min(0))).collect();
+            let mut padded = array.pad(&crops, 0)?;
+            for (axis, &(before, after)) in amounts.iter().enumerate().filter(|(_, it)| it.0 > 0 || it.1 > 0)
+            {
+                padded = border.extend(&padded, axis, (before.max(0), after.max(0)))?;
             }
-            other => (other.to_array()?, Value::Device),
-        };
-        let Some(border) = border else {
-            let fill = cx.optional(fill)?.filter(|fill| !fill.is_empty());
-            return array
-                .pad(&amounts, fill.map_or(Array::scalar(old_fill, x.dtype), |fill| fill.reshape(&[]))?)
-                .map(wrap);
-        };
-        let crops: Vec<_> = amounts.iter().map(|&(before, after)| (before.min(0), after.min(0))).collect();
-        let mut padded = array.pad(&crops, 0)?;
-        for (axis, &(before, after)) in amounts.iter().enumerate().filter(|(_, it)| it.0 > 0 || it.1 > 0) {
-            padded = border.extend(&padded, axis, (before.max(0), after.max(0)))?;
-        }
-        Ok(wrap(padded))
+            Ok(padded)
+        })
     }))
 }
 

@@ -1,10 +1,11 @@
 //! Ops that write elements at indices.
 
 use super::gather::{addressed_axes, check_element_indices, flat_positions, from_front};
+use super::window::Window;
 use super::{Op, onnx};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
-use crate::lowering::{In, Lowering, Reader};
+use crate::lowering::{Bounds, In, Lowering, Reader};
 use crate::mlx::guard::{self, Primitive};
 use crate::mlx::{Array, Combine};
 
@@ -14,6 +15,7 @@ pub const OPS: &[Op] = &[
     onnx("Scatter", 9..=9, scatter_elements).limits("As ScatterElements."),
     onnx("ScatterElements", 11..=18, scatter_elements).limits(LIMITS),
     onnx("ScatterND", 11..=18, scatter_nd).limits(LIMITS),
+    onnx("Col2Im", 18..=18, columns_to_image).limits("Not bool."),
     onnx("TensorScatter", 24..=24, tensor_scatter),
 ];
 
@@ -139,12 +141,44 @@ fn tensor_scatter(node: &mut Reader) -> Result<Lowering, Decline> {
         ensure!(axis > 0, "axis is 0, which is the batch");
         let (capacity, count) = (cache.shape()[axis], update.shape().get(axis).copied().unwrap_or(0));
         shape::expect(update.shape(), &shape::splice(cache.shape(), axis, &[count.min(capacity)]), "update")?;
-        let starts = cx.optional(starts)?.map_or(Array::zeros(&cache.shape()[..1], DType::I64), Ok)?;
+        let bounds = Bounds {
+            least: 0,
+            greatest: if circular { i64::MAX - count } else { capacity - count },
+            what: "write index",
+        };
+        let starts = starts
+            .map_or(Array::zeros(&cache.shape()[..1], DType::I64), |starts| cx.bounded(starts, bounds))?;
         shape::expect(starts.shape(), &cache.shape()[..1], "write_indices")?;
-        cx.within(&starts, "write_indices", 0, if circular { i64::MAX } else { capacity - count })?;
         let steps = Array::iota(count, starts.dtype())?.along(axis, cache.rank())?;
         let positions =
             starts.along(0, cache.rank())?.add(steps)?.remainder(capacity.max(1))?.cast(DType::I32)?;
         scatter_along(&cache, &positions, &update, axis, Combine::Replace)
+    }))
+}
+
+fn columns_to_image(node: &mut Reader) -> Result<Lowering, Decline> {
+    let (x, image, block, window) =
+        (node.input(0, Types::NUMERIC)?, node.host_input(1)?, node.host_input(2)?, Window::read(node)?);
+    Ok(Lowering::new(move |cx| {
+        let (x, image, block) = (cx.array(x)?, cx.ints(image)?, cx.ints(block)?);
+        let ([batch, depth, _], area, cells) =
+            (shape::dims(x.shape(), "the input")?, guard::shape(&image)?, guard::shape(&block)?);
+        // Unfolding the pixels' own numbers says where each element goes. Padding goes to a spare row.
+        let mut pixels = Array::iota(area, DType::I32)?.reshape(&image)?;
+        for (index, axis) in window.resolve(&image, &block)?.iter().enumerate().rev() {
+            pixels = axis.unfold(&pixels, index, area)?;
+        }
+        let cells_first: Vec<_> =
+            (1..pixels.rank()).step_by(2).chain((0..pixels.rank()).step_by(2)).collect();
+        let (pixels, channels) = (pixels.transpose(&cells_first)?.flatten()?, depth / cells);
+        shape::expect(x.shape(), &[batch, channels * cells, pixels.size() / cells], "the input")?;
+        let columns = x.reshape(&[batch * channels, pixels.size()])?.transposed()?;
+        let sums = scatter_rows(
+            &Array::zeros(&[area + 1, batch * channels], x.dtype())?,
+            &pixels,
+            &columns,
+            Combine::Add,
+        )?;
+        sums.narrow(0, 0, area)?.transposed()?.reshape(&[&[batch, channels], &image[..]].concat())
     }))
 }

@@ -43,6 +43,8 @@ pub struct Attention {
     pub bias: Option<Array>,
     /// The last query sees every key, and each earlier one a key less.
     pub causal: bool,
+    /// Whether a row of the bias can be all -inf. Zeroing such rows costs a pass over the result.
+    pub may_hide_every_key: bool,
 }
 
 /// The widened scores `[B, H, Lq, Lk]` after each step, and the result.
@@ -56,10 +58,24 @@ pub struct Steps {
 
 impl Attention {
     pub fn new(queries: Array, keys: Array, values: Array) -> Self {
-        Self { queries, keys, values, scale: None, softcap: 0.0, bias: None, causal: false }
+        Self {
+            queries,
+            keys,
+            values,
+            scale: None,
+            softcap: 0.0,
+            bias: None,
+            causal: false,
+            may_hide_every_key: false,
+        }
     }
 
     pub fn add_bias(&mut self, bias: Array) -> Result<()> {
+        self.may_hide_every_key = true;
+        self.add_finite_bias(bias)
+    }
+
+    pub fn add_finite_bias(&mut self, bias: Array) -> Result<()> {
         self.bias = Some(match &self.bias {
             Some(earlier) => earlier.widen()?.add(bias.widen()?)?,
             None => bias,
@@ -69,6 +85,12 @@ impl Attention {
 
     /// Hides every key for which `keep` is false.
     pub fn restrict(&mut self, keep: &Array) -> Result<()> {
+        self.may_hide_every_key = true;
+        self.restrict_to_some(keep)
+    }
+
+    /// As `restrict`, where each query keeps at least one key.
+    pub fn restrict_to_some(&mut self, keep: &Array) -> Result<()> {
         let open = self.bias.clone().map_or(Array::scalar(0, self.queries.dtype()), Ok)?;
         self.bias = Some(open.or_else(keep, f64::NEG_INFINITY)?);
         Ok(())
@@ -85,7 +107,9 @@ impl Attention {
 
     fn move_causality_into_bias(&mut self) -> Result<()> {
         if std::mem::take(&mut self.causal) && self.queries.shape()[2] > 1 {
-            self.restrict(&self.distances()?.le(self.keys.shape()[2] - self.queries.shape()[2])?)?;
+            let spare_keys = self.keys.shape()[2] - self.queries.shape()[2];
+            self.may_hide_every_key |= spare_keys < 0;
+            self.restrict_to_some(&self.distances()?.le(spare_keys)?)?;
         }
         Ok(())
     }
@@ -104,7 +128,9 @@ impl Attention {
             None => Mask::None,
         };
         let result = self.queries.attend(&self.keys, &self.values, self.scale(), &mask)?;
-        self.bias.map_or(Ok(result.clone()), |bias| result.replace(&dead_rows(&bias)?, 0))
+        self.bias
+            .filter(|_| self.may_hide_every_key)
+            .map_or(Ok(result.clone()), |bias| result.replace(&dead_rows(&bias)?, 0))
     }
 
     pub fn run_in_steps(mut self) -> Result<Steps> {

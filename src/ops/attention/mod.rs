@@ -1,13 +1,17 @@
 //! Attention in its several spellings, all on one core.
 
 mod core;
+mod multi_head;
 mod spelled;
 mod standard;
 
 use super::math::NO_FLOAT64;
-use super::{Op, fused, onnx};
+use super::{Op, fused, microsoft, onnx};
+pub use core::{merge_heads, split_heads};
 
 pub const OPS: &[Op] = &[
     onnx("Attention", 23..=25, standard::attention).limits(NO_FLOAT64),
+    microsoft("Attention", multi_head::with_projection).limits("No `do_rotary`, shared past buffer or mask of rank 4."),
+    microsoft("MultiHeadAttention", multi_head::multi_head).limits("No packed inputs, shared past buffer or `qk` output. `unidirectional` needs as many new keys as queries."),
     fused("SpelledAttention", spelled::attention),
 ];

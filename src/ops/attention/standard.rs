@@ -92,9 +92,9 @@ impl Masking {
             }
         }
         let mut first_query = Array::scalar(past_length, DType::I32)?;
-        if let Some(lengths) = cx.optional(self.valid_lengths)? {
-            shape::expect(lengths.shape(), &[batch], "nonpad_kv_seqlen")?;
-            let lengths = cx.within(&lengths, "nonpad_kv_seqlen", 0, keys)?.along(0, 4)?;
+        if let Some(lengths) = self.valid_lengths {
+            shape::expect(&cx.shape(lengths), &[batch], "nonpad_kv_seqlen")?;
+            let lengths = cx.up_to(lengths, "nonpad_kv_seqlen", keys)?.along(0, 4)?;
             attention.restrict(&Array::iota(keys, DType::I32)?.lt(&lengths)?)?;
             first_query = lengths.sub(queries)?;
         }

@@ -1,0 +1,96 @@
+//! `com.microsoft`'s QLinear ops that dequantize, apply a float op and quantize again.
+
+use super::linear::{BYTES, centred, to_integers};
+use crate::error::{Decline, Result, ensure};
+use crate::ir::{DType, Types};
+use crate::lowering::{Context, In, Lowering, Reader, Value};
+use crate::mlx::Array;
+use crate::ops::activation::Activation;
+
+/// One scale and zero point for a whole tensor.
+#[derive(Clone, Copy)]
+struct Coding {
+    scale: In,
+    zero: Option<In>,
+}
+
+impl Coding {
+    fn read(node: &mut Reader, scale: usize) -> Result<Self, Decline> {
+        Ok(Self {
+            scale: node.input(scale, Types::of(&[DType::F32]))?,
+            zero: node.optional_input(scale + 1, BYTES)?,
+        })
+    }
+
+    fn scalars(self, cx: &Context) -> Result<(Array, Option<Array>)> {
+        Ok((
+            cx.array(self.scale)?.reshape(&[])?,
+            cx.optional(self.zero)?.map(|zero| zero.reshape(&[])).transpose()?,
+        ))
+    }
+
+    fn decode(self, cx: &Context, integers: &Array) -> Result<Array> {
+        let (scale, zero) = self.scalars(cx)?;
+        centred(integers, zero.as_ref())?.mul(scale)
+    }
+
+    fn encode(self, cx: &Context, x: &Array, dtype: DType) -> Result<Array> {
+        let (scale, zero) = self.scalars(cx)?;
+        to_integers(&x.div(scale)?, zero.as_ref(), dtype)
+    }
+}
+
+/// A quantized input, which its scale and zero point follow.
+fn coded(node: &mut Reader, index: usize) -> Result<(In, Coding), Decline> {
+    Ok((node.input(index, BYTES)?, Coding::read(node, index + 1)?))
+}
+
+fn decoded(cx: &Context, (input, coding): (In, Coding)) -> Result<Array> {
+    coding.decode(cx, &cx.array(input)?)
+}
+
+pub fn binary(node: &mut Reader, formula: fn(&Array, &Array) -> Result<Array>) -> Result<Lowering, Decline> {
+    let (a, b, output) = (coded(node, 0)?, coded(node, 3)?, Coding::read(node, 6)?);
+    Ok(Lowering::new(move |cx| output.encode(cx, &formula(&decoded(cx, a)?, &decoded(cx, b)?)?, a.0.dtype))
+        .elementwise())
+}
+
+fn activate(node: &mut Reader, activation: Activation) -> Result<Lowering, Decline> {
+    let (x, output) = (coded(node, 0)?, Coding::read(node, 3)?);
+    Ok(Lowering::new(move |cx| output.encode(cx, &activation.of(&decoded(cx, x)?)?, x.0.dtype)).elementwise())
+}
+
+pub fn sigmoid(node: &mut Reader) -> Result<Lowering, Decline> {
+    activate(node, Activation::Sigmoid)
+}
+
+pub fn leaky_relu(node: &mut Reader) -> Result<Lowering, Decline> {
+    let alpha = node.attr_or("alpha", 0.01)?;
+    activate(node, Activation::LeakyRelu(alpha))
+}
+
+pub fn global_average_pool(node: &mut Reader) -> Result<Lowering, Decline> {
+    let ((x, input), output, channels_last) =
+        (coded(node, 0)?, Coding::read(node, 3)?, node.attr_or("channels_last", false)?);
+    Ok(Lowering::new(move |cx| {
+        ensure!(cx.rank(x) >= 3, "the input has shape {:?}, expected rank 3 or more", cx.shape(x));
+        let image = input.decode(cx, &if channels_last { cx.array(x)? } else { cx.channels_last(x)? })?;
+        let y = output.encode(cx, &image.mean(&(1..image.rank() - 1).collect::<Vec<_>>())?, x.dtype)?;
+        Ok(if channels_last { Value::Device(y) } else { Value::ChannelsLast(y) })
+    }))
+}
+
+pub fn concat(node: &mut Reader) -> Result<Lowering, Decline> {
+    let (output, axis, dtype) = (Coding::read(node, 0)?, node.required("axis")?, node.output_dtype(0)?);
+    let parts = (2..node.input_count().max(3))
+        .step_by(3)
+        .map(|index| coded(node, index))
+        .collect::<Result<Vec<_>, _>>()?;
+    Ok(Lowering::new(move |cx| {
+        let recoded = parts
+            .iter()
+            .map(|&part| output.encode(cx, &decoded(cx, part)?, dtype))
+            .collect::<Result<Vec<_>>>()?;
+        Array::concat(&recoded, cx.axis(axis, parts[0].0)?)
+    }))
+}

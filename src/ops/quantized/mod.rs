@@ -1,0 +1,34 @@
+//! Quantized tensors, and arithmetic on them.
+
+mod elementwise;
+mod linear;
+mod packed;
+mod products;
+
+use super::{Op, fused, microsoft, onnx};
+
+const EXACT: &str = "The integer sums are exact.";
+const EXACT_CONV: &str = "The integer sums are exact for kernels of up to 256 cells, and for larger ones while they stay under 2^24.";
+
+pub const OPS: &[Op] = &[
+    onnx("QuantizeLinear", 10..=28, linear::quantize).limits("To integers of 4, 8 or 16 bits."),
+    onnx("DequantizeLinear", 10..=28, linear::dequantize)
+        .limits("From integers of 4 to 32 bits. Large constants stay quantized in memory."),
+    onnx("DynamicQuantizeLinear", 11..=11, linear::quantize_dynamically),
+    onnx("MatMulInteger", 10..=10, products::matmul_integer).limits(EXACT),
+    onnx("QLinearMatMul", 10..=21, products::matmul).limits(EXACT),
+    onnx("ConvInteger", 10..=10, products::conv_integer).limits(EXACT_CONV),
+    onnx("QLinearConv", 10..=10, products::conv).limits(EXACT_CONV),
+    microsoft("QuantizeLinear", linear::quantize),
+    microsoft("DequantizeLinear", linear::dequantize),
+    microsoft("MatMulIntegerToFloat", products::matmul_to_float).limits(EXACT),
+    microsoft("DynamicQuantizeMatMul", products::dynamic_matmul).limits(EXACT),
+    microsoft("QGemm", products::gemm).limits(EXACT),
+    microsoft("QLinearAdd", |node| elementwise::binary(node, |a, b| a.add(b))),
+    microsoft("QLinearMul", |node| elementwise::binary(node, |a, b| a.mul(b))),
+    microsoft("QLinearSigmoid", elementwise::sigmoid),
+    microsoft("QLinearLeakyRelu", elementwise::leaky_relu),
+    microsoft("QLinearGlobalAveragePool", elementwise::global_average_pool),
+    microsoft("QLinearConcat", elementwise::concat),
+    fused("QuantizedLinear", packed::dequantized_product),
+];

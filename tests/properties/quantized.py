@@ -1,0 +1,80 @@
+"""Scales are powers of two, so that rounding has one right answer and integers can be compared exactly."""
+
+import numpy as np
+from harness import Node
+
+from .draw import generator
+from .spatial import window
+
+
+def scales(g, shape, low=-6, high=-2):
+    return np.asarray(2.0 ** g.tensor(shape, "i4", low, high), "f4")
+
+
+def coded(g, shape, dtype, parameters=()):
+    return g.whole_range(shape, dtype), scales(g, parameters), g.whole_range(parameters, dtype)
+
+
+def small(g, shape, dtype):
+    """Some x86 kernels saturate sums of two products, which seven-bit weights avoid."""
+    return g.tensor(shape, dtype, -63, 63)
+
+
+@generator()
+def quantize(g):
+    shape, dtype, form = g.shape(g.int(1, 4), 1, 7), g.pick("i1", "u1", "i2", "u2"), g.pick("tensor", "axis", "block")
+    axis, block = g.axis(len(shape)), g.int(2, 4) * (form == "block")
+    blocked = list(shape)
+    blocked[axis] = -(-shape[axis] // max(block, 1))
+    integers, scale, zero = coded(g, shape, dtype, {"tensor": [], "axis": [shape[axis]], "block": blocked}[form])
+    common = {"axis": axis, "block_size": block}
+    x = (g.tensor(shape, "i4", -900, 900) / 128).astype("f4")
+    return g.pick(Node("QuantizeLinear", x, scale, zero, **common), Node("DequantizeLinear", integers, scale, g.pick(None, zero), **common))
+
+
+@generator()
+def dynamic_quantize(g):
+    x = g.tensor([*g.shape(g.int(0, 2), 1), 5], "i4", -100, 155).astype("f4") * g.pick(1, 1, 0)
+    x[..., :2] = np.array([-100, 155]) * x.any()
+    return Node("DynamicQuantizeLinear", x / 8, outputs=3)
+
+
+@generator()
+def integer_matmul(g):
+    m, k, n = g.dim(1), g.dim(1, g.pick(9, 700)), g.dim(2)
+    (a, a_scale, a_zero), dtype, columns = coded(g, [*g.shape(g.int(0, 1), 1), m, k], "u1"), g.pick("u1", "i1"), g.pick([], [n])
+    b, b_scale, b_zero, bias = small(g, [k, n], dtype), scales(g, columns), small(g, columns, dtype), g.pick(None, g.tensor([n]))
+    output = scales(g, [], 0, 2), g.whole_range([], "u1")
+    spanning = np.concatenate([a, np.zeros_like(a), np.full_like(a, 255)], -2).astype("f4") - 100
+    return g.pick(
+        Node("MatMulInteger", a, b, g.pick(None, a_zero), g.pick(None, b_zero)),
+        Node("QLinearMatMul", a, a_scale, a_zero, b, b_scale, b_zero, *output),
+        Node("ms.MatMulIntegerToFloat", a, b, a_scale, b_scale, a_zero, b_zero, bias),
+        Node("ms.DynamicQuantizeMatMul", spanning, b, b_scale, b_zero, bias),
+        Node("ms.QGemm", a.reshape(-1, k), a_scale, a_zero, b.T.copy(), b_scale, b_zero, g.tensor([n], "i4"), *g.pick(output, ()), transB=1),
+    )
+
+
+@generator()
+def integer_conv(g):
+    rank, groups, inputs, filters = g.int(1, 2), g.int(1, 2), g.pick(2, 70), 4
+    attributes = window(g, rank) | {"group": groups}
+    x, x_scale, x_zero = coded(g, [g.dim(1, 2), groups * inputs, *g.shape(rank, 5, 7)], "u1")
+    weights, zero = small(g, [filters, inputs, *attributes["kernel_shape"]], "u1"), small(g, [], "u1")
+    rest = scales(g, g.pick([], [filters])), zero, scales(g, [], 0, 2), g.whole_range([], "u1"), g.pick(None, g.tensor([filters], "i4", -999, 999))
+    return g.pick(Node("ConvInteger", x, weights, x_zero, zero, **attributes), Node("QLinearConv", x, x_scale, x_zero, weights, *rest, **attributes))
+
+
+@generator()
+def qlinear_elementwise(g):
+    dtype, shape = g.pick("u1", "i1"), [g.dim(1), g.dim(1), 2, 4]
+    a, b = coded(g, shape, dtype), coded(g, shape, dtype)
+    # Some kernels add the zero point before they round to even, which an even one does not change.
+    output = scales(g, []), np.asarray(g.whole_range([], dtype) // 2 * 2, dtype)
+    return g.pick(
+        Node(g.pick("ms.QLinearAdd", "ms.QLinearMul"), *a, *b, *output),
+        Node("ms.QLinearSigmoid", *a, *output),
+        Node("ms.QLinearLeakyRelu", *a, *output, alpha=0.25),
+        Node("ms.QLinearGlobalAveragePool", *a, *output),
+        Node("ms.QLinearConcat", *output, *a, *b, axis=g.axis(4)),
+    )
