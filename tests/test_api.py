@@ -1,0 +1,139 @@
+"""The Python package, the provider options and the log."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import onnxruntime as ort
+import pytest
+from harness import assert_same, normal, on_mlx, parse, placement, with_fallback
+
+import ort_mlx
+
+MODEL = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
+NAME = "MLXExecutionProvider"
+HAS_GPU = ort_mlx.get_device() != "cpu"
+
+
+def recording():
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    return options
+
+
+def assert_runs_on_mlx(session):
+    x = normal(3)
+    assert_same(session.run(None, {"x": x}), [-x])
+    assert placement(session) == ([["Neg"]], [])
+
+
+def in_new_process(code, **environment):
+    start = f"import onnxruntime as ort, ort_mlx\nmodel = {MODEL.SerializeToString()!r}\n"
+    command = [sys.executable, "-c", start + code]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True, timeout=120)
+
+
+def test_the_plugin_convention():
+    assert (ort_mlx.get_ep_name(), ort_mlx.get_ep_names()) == (NAME, [NAME])
+    assert isinstance(ort_mlx.get_library_path(), str)
+    assert Path(ort_mlx.get_library_path()).is_file()
+
+
+@pytest.mark.parametrize("form", [str, Path, Path.read_bytes])
+def test_session_is_a_plain_inference_session(form, tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(MODEL.SerializeToString())
+    session = ort_mlx.session(form(path), recording())
+    assert type(session) is ort.InferenceSession
+    assert_runs_on_mlx(session)
+
+
+def test_one_set_of_session_options_serves_two_sessions():
+    options = recording()
+    for _ in range(2):
+        assert_runs_on_mlx(ort_mlx.session(MODEL.SerializeToString(), options, compile="never"))
+
+
+@pytest.mark.parametrize("provider_options", [None, {"device": "CPU"}])
+def test_appending_the_library_to_session_options(provider_options):
+    options = recording()
+    options.append_execution_provider_library(NAME, ort_mlx.get_library_path(), provider_options)
+    assert_runs_on_mlx(ort.InferenceSession(MODEL.SerializeToString(), options))
+
+
+def test_selecting_by_name_after_registering_twice():
+    ort_mlx.register()
+    ort_mlx.register()
+    assert [device.ep_name for device in ort.get_ep_devices()].count(NAME) == 1
+    assert_runs_on_mlx(ort.InferenceSession(MODEL.SerializeToString(), recording(), providers=[NAME, "CPUExecutionProvider"]))
+
+
+def test_a_registration_under_another_name_is_reused():
+    code = """ort.register_execution_provider_library("mine", ort_mlx.get_library_path())
+print(ort_mlx.session(model).get_providers()[0], [it.ep_name for it in ort.get_ep_devices()].count(ort_mlx.get_ep_name()))"""
+    assert in_new_process(code).stdout.split() == [NAME, "1"]
+
+
+BAD_OPTIONS = [
+    ({"devise": "gpu"}, 'unknown provider option "devise", valid options: device, compile, cpu_nodes'),
+    ({"device": "tpu"}, 'device is "tpu", valid values: auto, gpu, cpu'),
+    ({"compile": "yes"}, 'compile is "yes", valid values: auto, always, never'),
+    *([] if HAS_GPU else [({"device": "gpu"}, "MLX has no GPU here")]),
+]
+
+
+@pytest.mark.parametrize(("options", "message"), BAD_OPTIONS)
+def test_a_bad_option_raises_on_every_route(options, message):
+    """Python's own fallback is on for the last two, and must not turn the error into a CPU session."""
+    model, appended = MODEL.SerializeToString(), ort.SessionOptions()
+    appended.append_execution_provider_library(NAME, ort_mlx.get_library_path(), options)
+    for create in (
+        lambda: ort_mlx.session(model, **options),
+        lambda: ort.InferenceSession(model, appended),
+        lambda: ort.InferenceSession(model, providers=[(NAME, options), "CPUExecutionProvider"]),
+    ):
+        with pytest.raises(Exception, match=message):
+            create()
+
+
+def test_the_log_has_the_device_and_the_claim(capfd):
+    with_fallback(parse("g (float[2,2] x) => (y) { h = MatMul(x, x) [last] y = Neg(h) }"), log_level=1, cpu_nodes="last")
+    log = capfd.readouterr().err
+    assert f"device: {ort_mlx.get_device()}" in log
+    assert "claimed 1 of 2 nodes in 1 partitions" in log
+    assert 'declined Neg "last": the option cpu_nodes names it' in log
+
+
+def test_a_session_is_quiet_by_default(capfd):
+    on_mlx(MODEL, log_level=2, device="cpu").run(None, {"x": normal(2)})
+    assert capfd.readouterr() == ("", "")
+
+
+def test_finding_no_gpu_warns_once():
+    log = in_new_process("ort_mlx.session(model); ort_mlx.session(model)").stderr
+    assert log.count("MLX found no GPU") == (0 if HAS_GPU else 1)
+
+
+def test_the_environment_is_left_as_it_was():
+    code = """import ctypes
+ort_mlx.session(model)
+print(ctypes.CDLL(None).getenv(b"MLX_ENABLE_TF32") != 0)"""
+    assert in_new_process(code).stdout.strip() == str("MLX_ENABLE_TF32" in os.environ)
+
+
+def test_a_forked_child_gets_an_error_and_the_parent_goes_on():
+    code = """import os, numpy
+session, feed = ort_mlx.session(model), {"x": numpy.ones(1, "f4")}
+session.run(None, feed)
+if os.fork() == 0:
+    try:
+        session.run(None, feed)
+    except Exception as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+print(session.run(None, feed)[0])"""
+    output = in_new_process(code).stdout
+    assert "forked after its first use" in output
+    assert output.endswith("[-1.]\n")

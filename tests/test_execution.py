@@ -1,0 +1,90 @@
+"""Signatures, compiled graphs, sync points and checks on computed indices."""
+
+import re
+
+import numpy as np
+import pytest
+from harness import assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse
+
+
+def traces(capfd):
+    return re.findall(r"(built|compiled) stage (\d+ of \d+)", capfd.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("compile", "want"),
+    [("auto", ["built", "compiled", "built"]), ("ALWAYS", ["compiled", "compiled"]), ("never", ["built"] * 5)],
+)
+def test_a_signature_is_compiled_when_the_option_says(compile, want, capfd):
+    session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), log_level=0, compile=compile)
+    for size in (2, 2, 2, 3, 2):
+        x = normal(size)
+        assert_same(session.run(None, {"x": x}), [-x])
+    assert [how for how, _ in traces(capfd)] == want
+
+
+def test_the_least_recently_used_signature_goes_first(capfd):
+    session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), log_level=0)
+
+    def run(*sizes):
+        for size in sizes:
+            session.run(None, {"x": normal(size)})
+        return [how for how, _ in traces(capfd)]
+
+    run(1, 1, 2, 2)
+    for size in range(3, 100):
+        assert run(size, 2) == ["built"]
+    assert run(1) == ["built"]
+
+
+def test_shape_arithmetic_cuts_no_stage(capfd):
+    model = parse(
+        """g (float[A,B,C] x, int64[1] k) => (y) <int64[1] first = {0}, int64[1] rest = {-1}> {
+            r = Relu(x) dims = Shape(r) lead = Slice(dims, first, rest) rows = ReduceProd(lead) parts = Mul(rows, k)
+            real = Cast <to = 1> (parts) whole = Ceil(real) count = Cast <to = 7> (whole)
+            target = Concat <axis = 0> (count, rest) y = Reshape(r, target) }"""
+    )
+    check(model, *({"x": normal(2, 3, 4), "k": i64([k])} for k in (1, 2, 4, 1)), log_level=0)
+    assert {stage for _, stage in traces(capfd)} == {"1 of 1"}
+
+
+def test_a_size_computed_from_data_is_a_sync_point_inside_the_partition(capfd):
+    model = parse(
+        """g (float[N] x) => (y) <int64 zero = {0}, int64 one = {1}> {
+            total = ReduceSum <keepdims = 0> (x) count = Cast <to = 7> (total)
+            steps = Range(zero, count, one) real = Cast <to = 1> (steps) y = Mul(real, total) }"""
+    )
+    check(model, *({"x": f32([1, value])} for value in (2, 4.5, -9, 2000, 2)), log_level=0)
+    assert {stage for _, stage in traces(capfd)} == {"1 of 2", "2 of 2"}
+
+
+def test_indices_computed_on_the_device_are_checked():
+    model = parse("g (float[4] x, int64[K] i) => (y) { j = Neg(i) [look] y = Gather(x, j) }")
+    session, x = on_mlx(model), normal(4)
+    for bad in (4, -5, 2**40, 1 - 2**63):
+        check_error(session, {"x": x, "i": i64([0, -bad])}, f'Gather "look": index {bad} is out of range, expected -4 to 3')
+        assert_same(session.run(None, {"x": x, "i": i64([4, -3])}), [x[[-4, 3]]])
+
+
+@pytest.mark.parametrize("value", [f32(16777215), f32(1.0000001), f32(-np.inf), i64(2**62 + 1), i64(-(2**63))], ids=str)
+def test_a_constant_stays_exact_in_a_fused_kernel(value):
+    kind = "float" if value.dtype == "f4" else "int64"
+    session = on_mlx(parse(f"g ({kind}[N] x) => (y) {{ a = Abs(x) y = Add(a, c) }}", c=value), compile="always")
+    assert session.run(None, {"x": np.zeros(3, value.dtype)})[0].tolist() == [value.item()] * 3
+
+
+def test_an_attribute_stays_exact_in_a_fused_kernel():
+    model = parse("g (float[N] x) => (y) { y = LeakyRelu <alpha = 1.0000001> (x) }")
+    feed = {"x": f32([-1, 1])}
+    assert on_mlx(model, compile="always").run(None, feed)[0].tolist() == on_cpu(model).run(None, feed)[0].tolist()
+
+
+def test_float64_runs_beside_float32_at_full_precision():
+    model = parse("g (float[N] x) => (wide, y) { r = Relu(x) d = Cast <to = 11> (r) wide = Exp(d) n = Cast <to = 1> (wide) y = Add(n, x) }")
+    check(model, {"x": normal(50)})
+
+
+def test_a_fault_among_constants_fails_the_load_and_names_the_node():
+    model = parse("g (float[1] x) => (y) { [early] c = Gather(table, at) y = Add(x, c) }", table=normal(2000), at=i64([2000]))
+    with pytest.raises(Exception, match='Gather "early": index 2000 is out of range'):
+        on_mlx(model)

@@ -1,0 +1,41 @@
+"""The checking tools of tests/tools, each in its own process, and the field cases."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import field_cases
+import pytest
+from harness import check
+
+TOOLS = Path(__file__).parent / "tools"
+CORPUS = Path(os.environ.get("MLX_EP_CORPUS", "~/.cache/mlx-ep-corpus")).expanduser()
+MODELS = "minilm minilm-int8 minilm-fp16 minilm-fused whisper-encoder whisper-decoder piper silero-vad resnet50 resnet18-qdq distilgpt2 vit-opset23".split()
+UNSUPPORTED_CASES = ("case_matmulnbits_with_a_partial_block", "case_gqa_right_padded_batch")
+
+
+def run_tool(name, *arguments):
+    result = subprocess.run([sys.executable, TOOLS / name, *arguments], capture_output=True, text=True, check=False)
+    print(result.stdout)
+    assert result.returncode == 0, result.stdout + result.stderr[-2000:]
+
+
+def test_the_standards_node_tests():
+    run_tool("conformance.py", "--min-pass", "1255", "--list", "wrong", "--list", "error", "--list", "crash")
+
+
+def test_threads_memory_bad_input_and_teardown():
+    run_tool("stress.py")
+
+
+@pytest.mark.parametrize("name", [name for name in dir(field_cases) if name.startswith("case_") and name not in UNSUPPORTED_CASES])
+def test_field_case(name):
+    model, feeds = getattr(field_cases, name)()
+    check(model, *feeds)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", MODELS)
+def test_real_model_runs_as_one_partition(name):
+    run_tool("compare.py", "--max-partitions", "1", "--only", f"^{name}$", CORPUS)
