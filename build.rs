@@ -26,7 +26,10 @@ fn main() {
     let downloads = path(&metadata["target_directory"]).join("third-party");
     let places = json_output(Command::new(python).arg("vendor/fetch.py").arg(downloads).arg(&target));
     default_variable("CMAKE", &path(&places["cmake"]));
-    default_variable("LIBCLANG_PATH", &path(&places["libclang"]));
+    // On a Mac, the libclang that comes with the compiler matches its headers.
+    if !cfg!(target_os = "macos") {
+        default_variable("LIBCLANG_PATH", &path(&places["libclang"]));
+    }
 
     build_mlx_c(&mlx_c, &path(&places["mlx"]));
     write_bindings("mlx", &mlx_c, "_?mlx_.*", &out);
@@ -80,7 +83,7 @@ fn build_mlx_c(source: &Path, mlx: &Path) {
         .build();
     println!("cargo::rustc-link-search=native={}", installed.join("lib").display());
     println!("cargo::rustc-link-lib=static=mlxc");
-    cc::Build::new().file("src/mlx/errors.c").compile("mlxc_errors");
+    cc::Build::new().file("src/mlx/errors.c").flag("-fvisibility=hidden").compile("mlxc_errors");
 }
 
 /// The C compiler's header folders. PyPI's libclang brings no headers of its own.

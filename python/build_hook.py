@@ -18,7 +18,9 @@ PLATFORMS = {".dylib": "macosx_14_0_arm64", ".so": "manylinux_2_35_x86_64"}
 def build_library(root: str) -> Path:
     if shutil.which("cargo") is None:
         sys.exit("building ort-mlx needs Rust: cargo is not on the PATH")
-    command = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
+    # The macOS check on Linux builds with `cargo zigbuild`.
+    build = os.environ.get("ORT_MLX_CARGO_BUILD", "cargo build").split()
+    command = [*build, "--release", "--locked", "--message-format=json-render-diagnostics"]
     environment = {"PYTHON": sys.executable, **os.environ}
     for line in subprocess.check_output(command, cwd=root, env=environment, text=True).splitlines():
         message = json.loads(line)

@@ -52,10 +52,9 @@ impl Partitioner<'_> {
         Placement { partitions, declined: verdicts.into_iter().enumerate().filter_map(reason).collect() }
     }
 
-    /// Whether we could run every node of a body as part of the node that holds it.
-    pub fn could_own(&self, body: &Graph) -> bool {
-        self.can_own_bodies
-            && (0..body.nodes.len()).all(|at| matches!(self.judge(body, at), Verdict::Claimed { .. }))
+    /// Whether we would run a node, judged by itself.
+    pub fn takes(&self, graph: &Graph, index: usize) -> bool {
+        matches!(self.judge(graph, index), Verdict::Claimed { .. })
     }
 
     fn judge(&self, graph: &Graph, index: usize) -> Verdict {

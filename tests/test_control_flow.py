@@ -86,7 +86,11 @@ def test_a_list_built_in_a_loop():
             pair = SequenceConstruct(x, stacked) joined = ConcatFromSequence <axis = 0> (pair) }"""
     )
     check_whole(model, {"x": normal(4, 2)}, {"x": normal(2, 2)})
-    check_error(on_mlx(model), {"x": normal(1, 2)}, "position -2 is out of range for a sequence of 1")
+
+
+def test_a_position_outside_a_sequence_is_an_error():
+    model = parse("g (float[N] x, int64 at) => (y) { items = SplitToSequence(x) y = SequenceAt(items, at) }")
+    check_error(on_mlx(model), {"x": normal(1), "at": i64(-2)}, "position -2 is out of range for a sequence of 1")
 
 
 def test_a_sequence_that_leaves_the_graph_stays_on_the_cpu():

@@ -41,13 +41,15 @@ impl Session {
 
     /// The nodes of each partition that we take. It is asked several times, so it changes nothing.
     pub fn claim<'a>(&self, offered: GraphRef<'a>) -> Result<Vec<Vec<NodeRef<'a>>>> {
-        let GraphCopy { graph, nodes, .. } = offered.copy()?;
         let partitioner =
             Partitioner { options: &self.options, can_own_bodies: self.runtime >= Version::PASSES_CAPTURES };
         // Bodies are offered before their node, and what we claim in them comes back opaque.
-        if offered.parent()?.is_some() && partitioner.could_own(&graph) {
+        if partitioner.can_own_bodies
+            && offered.copy_parent()?.is_some_and(|parent| partitioner.takes(&parent, 0))
+        {
             return Ok(Vec::new());
         }
+        let GraphCopy { graph, nodes, .. } = offered.copy()?;
         let taken = nodes.iter().map(|node| node.is_taken()).collect::<Result<Vec<_>>>()?;
         let placement = partitioner.place(&graph, &taken);
         let (claimed, open) =

@@ -152,7 +152,10 @@ pub fn parse(graph: &Graph, node: &Node) -> Result<Parsed, Decline> {
 pub fn parse_with_bodies(graph: &Graph, node: &Node) -> Result<Parsed, Decline> {
     let parsed = parse(graph, node)?;
     for body in &parsed.bodies {
-        for inner in &body.nodes {
+        // Partitions that were already made in the body have a foreign domain, and are not the cause.
+        let (foreign, known): (Vec<_>, Vec<_>) =
+            body.nodes.iter().partition(|it| matches!(it.domain, Domain::Other(_)));
+        for inner in known.into_iter().chain(foreign) {
             parse_with_bodies(body, inner)
                 .map_err(|reason| Decline(format!("in its body, {}: {reason}", body.label(inner))))?;
         }

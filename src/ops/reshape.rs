@@ -63,14 +63,8 @@ fn reshape(node: &mut Reader) -> Result<Lowering, Decline> {
                 others.iter().all(|&dim| dim >= 0),
                 "shape {asked:?} may have one -1 and no other negative dimension"
             );
-            // Where both sides have a 0, ONNX Runtime infers the dimension from the others.
-            let filled = |dims: &[i64]| shape::size(&dims.iter().map(|&dim| dim.max(1)).collect::<Vec<_>>());
-            let (total, known) = if others.contains(&0) {
-                (filled(from)?, filled(&others)?)
-            } else {
-                (shape::size(from)?, shape::size(&others)?)
-            };
-            ensure!(total % known == 0, "shape {from:?} cannot be reshaped to {asked:?}");
+            let (total, known) = (shape::size(from)?, shape::size(&others)?);
+            ensure!(known > 0 && total % known == 0, "shape {from:?} cannot be reshaped to {asked:?}");
             dims[free] = total / known;
         }
         Ok(dims)

@@ -53,15 +53,21 @@ impl<'a> GraphRef<'a> {
         Self { api, raw, lifetime: PhantomData }
     }
 
-    /// The node that this graph is a body of.
-    pub fn parent(self) -> Result<Option<NodeRef<'a>>> {
+    /// For a body: a graph of only the node that holds it, with all that node's bodies.
+    pub fn copy_parent(self) -> Result<Option<Graph>> {
         // SAFETY: the graph is live, and its parent with it.
-        let raw: *const sys::OrtNode = unsafe { get!(self.api, Graph_GetParentNode(self.raw)) }?;
-        Ok((!raw.is_null()).then_some(NodeRef { api: self.api, raw, lifetime: PhantomData }))
+        let parent: *const sys::OrtNode = unsafe { get!(self.api, Graph_GetParentNode(self.raw)) }?;
+        if parent.is_null() {
+            return Ok(None);
+        }
+        let mut weights = Weights::new(self.api);
+        let mut scope = Scope::new(self.api, &mut weights, 0);
+        let node = scope.read_node(parent)?;
+        Ok(Some(Graph { nodes: vec![node], ..scope.graph }))
     }
 
     pub fn copy(self) -> Result<GraphCopy<'a>> {
-        let mut weights = Weights { api: self.api, infos: Vec::new(), lifetime: PhantomData };
+        let mut weights = Weights::new(self.api);
         let mut scope = Scope::new(self.api, &mut weights, 0);
         let nodes = scope.read_graph(self, &[])?;
         let Scope { graph, names, .. } = scope;
@@ -110,6 +116,12 @@ impl GraphCopy<'_> {
         (self.graph.inputs, self.graph.outputs) =
             (inputs, outputs.into_iter().map(find).collect::<Result<_>>()?);
         Ok(())
+    }
+}
+
+impl Weights<'_> {
+    fn new(api: Api) -> Self {
+        Self { api, infos: Vec::new(), lifetime: PhantomData }
     }
 }
 

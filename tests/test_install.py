@@ -1,0 +1,86 @@
+"""The wheel and a git install, each in a fresh environment outside the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ort_mlx
+
+REPOSITORY = Path(__file__).parent.parent
+CLEAN = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "ORT_MLX_LIBRARY")}
+NEWEST_MLX = "mlx" if sys.platform == "darwin" else "mlx[cpu]"
+
+# The branches share a weight. Before ONNX Runtime 1.27 each is a partition and the If stays outside.
+RUN_A_MODEL = '''
+import numpy as np, onnx, onnx.parser, onnxruntime as ort, ort_mlx
+model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]> g (bool c, float[N,40] x) => (float[N,40] y) {
+    h = MatMul(x, w)
+    y = If(c) <then_branch = a () => (float[N,40] p) { p = MatMul(h, w) },
+               else_branch = b () => (float[N,40] q) { t = Tanh(h) q = MatMul(t, w) }> }""")
+w, x = np.random.default_rng(0).standard_normal((2, 40, 40), np.float32) / 4
+model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+options = ort.SessionOptions()
+options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+session = ort_mlx.session(model.SerializeToString(), options)
+for c, want in [(True, x @ w @ w), (False, np.tanh(x @ w) @ w)] * 3:
+    np.testing.assert_allclose(session.run(None, {"c": np.array(c), "x": x})[0], want, atol=1e-5)
+parts = session.get_provider_graph_assignment_info()
+left = [node.op_type for part in parts if part.ep_name != ort_mlx.get_ep_name() for node in part.get_nodes()]
+assert left == (["If"] if ort.__version__ < "1.27" else []), left
+'''
+USE_MLX = """
+import mlx.core as mx, transformers
+from transformers import AutoConfig
+assert (mx.ones((8, 8)) @ mx.ones((8, 8))).sum().item() == 512
+"""
+
+
+class Environment:
+    def __init__(self, folder):
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        self.folder = folder
+
+    def run(self, *arguments):
+        result = subprocess.run([self.folder / "bin/python", *arguments], cwd=self.folder, env=CLEAN, capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def install(self, *packages):
+        self.run("-m", "pip", "install", "-q", "--upgrade", *packages)
+
+
+def wheel():
+    return next(REPOSITORY.glob("dist/ort_mlx-*.whl"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
+def test_the_library_exports_only_its_own_symbols():
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", "--format=just-symbols", ort_mlx.get_library_path()], text=True)
+    assert set(listing.split()) == {"CreateEpFactories", "ReleaseEpFactory", "ort_mlx_describe_device"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_fresh_install_runs_beside_mlx_and_transformers(source, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(wheel() if source == "wheel" else f"git+{REPOSITORY.as_uri()}", "onnx")
+    environment.run("-c", RUN_A_MODEL)
+    environment.install(NEWEST_MLX, "transformers")
+    for runtime in ("onnxruntime==1.24.4", "onnxruntime==1.27.0", "onnxruntime"):
+        environment.install(runtime)
+        environment.run("-c", USE_MLX + RUN_A_MODEL + USE_MLX)
+        environment.run("-c", RUN_A_MODEL + USE_MLX + RUN_A_MODEL)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("version", ["1.23.2", "1.24.3"])
+def test_an_older_runtime_is_told_the_version_it_needs(version, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(f"onnxruntime=={version}")
+    environment.install("--no-deps", wheel())
+    for register in ("ort_mlx.register()", "ort.register_execution_provider_library('mlx', ort_mlx.get_library_path())"):
+        code = f"import onnxruntime as ort, ort_mlx\ntry:\n    {register}\nexcept Exception as error:\n    print(error)"
+        assert f"needs ONNX Runtime 1.24.4 or later, and this is {version}" in environment.run("-c", code)
