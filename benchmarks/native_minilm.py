@@ -54,7 +54,9 @@ def load(path: str) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
         rest = ["attention.output.dense", "attention.output.LayerNorm", "intermediate.dense"]
         return [qkv, *(pair(f"{at}.{part}") for part in [*rest, "output.dense", "output.LayerNorm"])]
 
-    words, places, kinds = (joined(f"embeddings.{it}_embeddings.weight") for it in ("word", "position", "token_type"))
+    words, places, kinds = (
+        joined(f"embeddings.{it}_embeddings.weight") for it in ("word", "position", "token_type")
+    )
     first_norm, layers = pair("embeddings.LayerNorm"), [layer(f"encoder.layer.{n}") for n in range(LAYERS)]
     mx.eval(words, places, kinds, first_norm, layers)
 

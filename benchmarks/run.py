@@ -17,7 +17,6 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 import native_minilm
 import numpy as np
 import onnxruntime as ort
-
 import ort_mlx
 
 Feed = dict[str, np.ndarray]
@@ -32,7 +31,10 @@ PAUSE_SECONDS = 0.05
 def engines_for(model: str) -> dict[str, Engine]:
     options = ort.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    ours, cpu = ort_mlx.session(model, options), ort.InferenceSession(model, providers=["CPUExecutionProvider"])
+    ours, cpu = (
+        ort_mlx.session(model, options),
+        ort.InferenceSession(model, providers=["CPUExecutionProvider"]),
+    )
     return {
         OURS: functools.partial(ours.run, None),
         NATIVE: native_minilm.load(model),
@@ -88,7 +90,9 @@ def main() -> None:
         feed = draw_feed(size)
         check_outputs(engines, feed)
         times = time_in_turns(engines, feed, args.rounds, args.runs)
-        cells = ["{:.2f} ({:.2f} to {:.2f})".format(*np.percentile(it, [50, 10, 90])) for it in times.values()]
+        cells = [
+            "{:.2f} ({:.2f} to {:.2f})".format(*np.percentile(it, [50, 10, 90])) for it in times.values()
+        ]
         ratio = np.median(times[OURS]) / np.median(times[NATIVE])
         print(f"| {size} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
 

@@ -10,10 +10,9 @@ import sys
 
 import numpy as np
 import onnxruntime as ort
+import ort_mlx
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
-
-import ort_mlx
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 QUERY = "How do I cook an egg?"

@@ -8,7 +8,9 @@ pytest.register_assert_rewrite("harness")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the slow tier: real models and fresh installs")
+    parser.addoption(
+        "--full", action="store_true", help="also run the slow tier: real models and fresh installs"
+    )
     parser.addoption("--seeds", type=int, help="cases for each property (default 25, or 400 with --full)")
 
 

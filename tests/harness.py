@@ -7,10 +7,9 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime as ort
+import ort_mlx
 import pytest
 from onnx import helper, numpy_helper
-
-import ort_mlx
 
 MICROSOFT = "com.microsoft"
 # A share of the largest expected magnitude.
@@ -57,13 +56,17 @@ class Node:
         return f"{self.op}-{self.opset}({', '.join(map(show, self.inputs))}) {self.attributes}"
 
     def feed(self):
-        return {f"x{n}": it for n, it in enumerate(self.inputs) if it is not None and not isinstance(it, Const)}
+        return {
+            f"x{n}": it for n, it in enumerate(self.inputs) if it is not None and not isinstance(it, Const)
+        }
 
     def model(self):
         inputs = ["" if it is None else f"x{n}" for n, it in enumerate(self.inputs)]
         outputs = [f"y{n}" if wanted else "" for n, wanted in enumerate(self.outputs)]
         domain = MICROSOFT if self.op.startswith("ms.") else ""
-        node = helper.make_node(self.op.removeprefix("ms."), inputs, outputs, "node", domain=domain, **self.attributes)
+        node = helper.make_node(
+            self.op.removeprefix("ms."), inputs, outputs, "node", domain=domain, **self.attributes
+        )
         weights = {name: it.value for name, it in zip(inputs, self.inputs) if isinstance(it, Const)}
         return make_model([node], self.feed(), filter(None, outputs), weights, self.opset)
 
@@ -75,14 +78,20 @@ def make_model(nodes, feed, outputs, weights, opset=22):
         for name, value in feed.items()
     ]
     stored = [numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()]
-    graph = helper.make_graph(nodes, "g", inputs, list(map(helper.make_empty_tensor_value_info, outputs)), stored)
+    graph = helper.make_graph(
+        nodes, "g", inputs, list(map(helper.make_empty_tensor_value_info, outputs)), stored
+    )
     imports = [helper.make_opsetid("", opset), helper.make_opsetid(MICROSOFT, 1)]
     return helper.make_model(graph, ir_version=10, opset_imports=imports)
 
 
 def parse(graph, opset=22, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "{MICROSOFT}" : 1]> {graph}')
-    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}, "{MICROSOFT}" : 1]> {graph}'
+    )
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items()
+    )
     return model
 
 
@@ -95,7 +104,9 @@ def session_options(log_level=4):
 
 
 def on_cpu(model):
-    return ort.InferenceSession(model.SerializeToString(), session_options(), providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(
+        model.SerializeToString(), session_options(), providers=["CPUExecutionProvider"]
+    )
 
 
 def on_mlx(model, log_level=4, **provider_options):
@@ -131,7 +142,9 @@ def assert_same(got, want, tolerance=None):
         if theirs.dtype.kind == "f":
             scale = max(float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0)), 1)
             limit = max(tolerance or 0, TOLERANCES[theirs.dtype.name]) * scale
-            np.testing.assert_allclose(ours.astype("f8"), theirs.astype("f8"), 0, limit, err_msg=f"output {index}")
+            np.testing.assert_allclose(
+                ours.astype("f8"), theirs.astype("f8"), 0, limit, err_msg=f"output {index}"
+            )
         else:
             np.testing.assert_array_equal(ours, theirs, err_msg=f"output {index}")
 

@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import onnxruntime as ort
+import ort_mlx
 import pytest
 from harness import assert_same, normal, on_mlx, parse, placement, with_fallback
-
-import ort_mlx
 
 MODEL = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
 NAME = "MLXExecutionProvider"
@@ -31,7 +30,9 @@ def assert_runs_on_mlx(session):
 def in_new_process(code, **environment):
     start = f"import onnxruntime as ort, ort_mlx\nmodel = {MODEL.SerializeToString()!r}\n"
     command = [sys.executable, "-c", start + code]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True, timeout=120)
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, check=True, timeout=120
+    )
 
 
 def test_the_plugin_convention():
@@ -66,7 +67,9 @@ def test_selecting_by_name_after_registering_twice():
     ort_mlx.register()
     ort_mlx.register()
     assert [device.ep_name for device in ort.get_ep_devices()].count(NAME) == 1
-    assert_runs_on_mlx(ort.InferenceSession(MODEL.SerializeToString(), recording(), providers=[NAME, "CPUExecutionProvider"]))
+    assert_runs_on_mlx(
+        ort.InferenceSession(MODEL.SerializeToString(), recording(), providers=[NAME, "CPUExecutionProvider"])
+    )
 
 
 def test_a_registration_under_another_name_is_reused():
@@ -98,7 +101,9 @@ def test_a_bad_option_raises_on_every_route(options, message):
 
 
 def test_the_log_has_the_device_and_the_claim(capfd):
-    with_fallback(parse("g (float[2,2] x) => (y) { h = MatMul(x, x) [last] y = Neg(h) }"), log_level=1, cpu_nodes="last")
+    with_fallback(
+        parse("g (float[2,2] x) => (y) { h = MatMul(x, x) [last] y = Neg(h) }"), log_level=1, cpu_nodes="last"
+    )
     log = capfd.readouterr().err
     assert f"device: {ort_mlx.get_device()}" in log
     assert "claimed 1 of 2 nodes in 1 partitions" in log

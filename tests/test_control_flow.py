@@ -2,9 +2,24 @@
 
 import numpy as np
 import pytest
-from harness import RUNTIME, assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse, placement, with_fallback
+from harness import (
+    RUNTIME,
+    assert_same,
+    check,
+    check_error,
+    f32,
+    i64,
+    normal,
+    on_cpu,
+    on_mlx,
+    parse,
+    placement,
+    with_fallback,
+)
 
-pytestmark = pytest.mark.skipif(RUNTIME < (1, 27), reason="older releases keep control flow; see test_install.py")
+pytestmark = pytest.mark.skipif(
+    RUNTIME < (1, 27), reason="older releases keep control flow; see test_install.py"
+)
 YES, NO = np.array(True), np.array(False)
 
 
@@ -25,9 +40,16 @@ def test_nested_branches_read_outer_values_and_weights():
                     q = If(positive) <
                         then_branch = c () => (float[?,?] r) { m = MatMul(x, w) r = Add(m, h) },
                         else_branch = d () => (float[?,?] s) { s = Transpose(w) }> }> }""",
-        w=normal(40, 40), zero=f32(0),
+        w=normal(40, 40),
+        zero=f32(0),
     )
-    check_whole(model, *({"outer": flag, "x": normal(n, 40, mean=mean)} for flag, n, mean in [(YES, 2, 0), (NO, 2, 1), (NO, 2, -1), (YES, 0, 0)]))
+    check_whole(
+        model,
+        *(
+            {"outer": flag, "x": normal(n, 40, mean=mean)}
+            for flag, n, mean in [(YES, 2, 0), (NO, 2, 1), (NO, 2, -1), (YES, 0, 0)]
+        ),
+    )
 
 
 def test_a_branch_on_a_shape_can_give_a_shape():
@@ -51,7 +73,11 @@ def test_a_loop_may_grow_its_state_and_use_its_counter_as_a_size():
     )
     check_whole(model, *({"turns": i64(turns), "x": normal(5)} for turns in (3, 0, 5, -1)))
     session = on_mlx(model)
-    check_error(session, {"turns": i64(6), "x": normal(5)}, 'Loop (output "grown"): Gather (output "one"): index 5 is out of range')
+    check_error(
+        session,
+        {"turns": i64(6), "x": normal(5)},
+        'Loop (output "grown"): Gather (output "one"): index 5 is out of range',
+    )
     assert session.run(None, {"turns": i64(1), "x": f32([7])})[1] == [7]
 
 
@@ -65,7 +91,14 @@ def test_nested_loops_with_more_turns_than_one_block_of_outputs():
     check_whole(model, {"rows": i64(3), "columns": i64(2)}, {"rows": i64(1), "columns": i64(1030)})
 
 
-@pytest.mark.parametrize("attributes", ["", "scan_input_axes = [-1], scan_input_directions = [1],", "scan_output_axes = [1], scan_output_directions = [1],"])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "",
+        "scan_input_axes = [-1], scan_input_directions = [1],",
+        "scan_output_axes = [1], scan_output_directions = [1],",
+    ],
+)
 def test_scan(attributes):
     model = parse(
         f"""g (float[3] first, float[3,3] x) => (float[3] last, float[3,3] all) {{
@@ -90,11 +123,15 @@ def test_a_list_built_in_a_loop():
 
 def test_a_position_outside_a_sequence_is_an_error():
     model = parse("g (float[N] x, int64 at) => (y) { items = SplitToSequence(x) y = SequenceAt(items, at) }")
-    check_error(on_mlx(model), {"x": normal(1), "at": i64(-2)}, "position -2 is out of range for a sequence of 1")
+    check_error(
+        on_mlx(model), {"x": normal(1), "at": i64(-2)}, "position -2 is out of range for a sequence of 1"
+    )
 
 
 def test_a_sequence_that_leaves_the_graph_stays_on_the_cpu():
-    model = parse("g (float[4,4] x) => (seq(float[?,4]) parts) <int64 size = {3}> { h = MatMul(x, x) parts = SplitToSequence(h, size) }")
+    model = parse(
+        "g (float[4,4] x) => (seq(float[?,4]) parts) <int64 size = {3}> { h = MatMul(x, x) parts = SplitToSequence(h, size) }"
+    )
     session, feed = with_fallback(model), {"x": normal(4, 4)}
     assert placement(session) == ([["MatMul"]], ["SplitToSequence"])
     assert_same(session.run(None, feed)[0], on_cpu(model).run(None, feed)[0])
@@ -108,7 +145,10 @@ def test_the_bodies_of_a_declined_node_still_run_on_mlx(capfd):
     )
     session = with_fallback(model, log_level=1)
     assert placement(session) == ([["MatMul"], ["MatMul"]], ["If", "Sin"])
-    assert 'declined If (output "y"): in its body, Sin (output "s"): input 0 is float64' in capfd.readouterr().err
+    assert (
+        'declined If (output "y"): in its body, Sin (output "s"): input 0 is float64'
+        in capfd.readouterr().err
+    )
     for flag in (YES, NO):
         feed = {"c": flag, "x": normal(4, 4, dtype="f8")}
         assert_same(session.run(None, feed), on_cpu(model).run(None, feed))

@@ -13,7 +13,11 @@ def traces(capfd):
 
 @pytest.mark.parametrize(
     ("compile", "want"),
-    [("auto", ["built", "compiled", "built"]), ("ALWAYS", ["compiled", "compiled"]), ("never", ["built"] * 5)],
+    [
+        ("auto", ["built", "compiled", "built"]),
+        ("ALWAYS", ["compiled", "compiled"]),
+        ("never", ["built"] * 5),
+    ],
 )
 def test_a_signature_is_compiled_when_the_option_says(compile, want, capfd):
     session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), log_level=0, compile=compile)
@@ -62,29 +66,46 @@ def test_indices_computed_on_the_device_are_checked():
     model = parse("g (float[4] x, int64[K] i) => (y) { j = Neg(i) [look] y = Gather(x, j) }")
     session, x = on_mlx(model), normal(4)
     for bad in (4, -5, 2**40, 1 - 2**63):
-        check_error(session, {"x": x, "i": i64([0, -bad])}, f'Gather "look": index {bad} is out of range, expected -4 to 3')
+        check_error(
+            session,
+            {"x": x, "i": i64([0, -bad])},
+            f'Gather "look": index {bad} is out of range, expected -4 to 3',
+        )
         assert_same(session.run(None, {"x": x, "i": i64([4, -3])}), [x[[-4, 3]]])
 
 
-@pytest.mark.parametrize("value", [f32(16777215), f32(1.0000001), f32(-np.inf), i64(2**62 + 1), i64(-(2**63))], ids=str)
+@pytest.mark.parametrize(
+    "value", [f32(16777215), f32(1.0000001), f32(-np.inf), i64(2**62 + 1), i64(-(2**63))], ids=str
+)
 def test_a_constant_stays_exact_in_a_fused_kernel(value):
     kind = "float" if value.dtype == "f4" else "int64"
-    session = on_mlx(parse(f"g ({kind}[N] x) => (y) {{ a = Abs(x) y = Add(a, c) }}", c=value), compile="always")
+    session = on_mlx(
+        parse(f"g ({kind}[N] x) => (y) {{ a = Abs(x) y = Add(a, c) }}", c=value), compile="always"
+    )
     assert session.run(None, {"x": np.zeros(3, value.dtype)})[0].tolist() == [value.item()] * 3
 
 
 def test_an_attribute_stays_exact_in_a_fused_kernel():
     model = parse("g (float[N] x) => (y) { y = LeakyRelu <alpha = 1.0000001> (x) }")
     feed = {"x": f32([-1, 1])}
-    assert on_mlx(model, compile="always").run(None, feed)[0].tolist() == on_cpu(model).run(None, feed)[0].tolist()
+    assert (
+        on_mlx(model, compile="always").run(None, feed)[0].tolist()
+        == on_cpu(model).run(None, feed)[0].tolist()
+    )
 
 
 def test_float64_runs_beside_float32_at_full_precision():
-    model = parse("g (float[N] x) => (wide, y) { r = Relu(x) d = Cast <to = 11> (r) wide = Exp(d) n = Cast <to = 1> (wide) y = Add(n, x) }")
+    model = parse(
+        "g (float[N] x) => (wide, y) { r = Relu(x) d = Cast <to = 11> (r) wide = Exp(d) n = Cast <to = 1> (wide) y = Add(n, x) }"
+    )
     check(model, {"x": normal(50)})
 
 
 def test_a_fault_among_constants_fails_the_load_and_names_the_node():
-    model = parse("g (float[1] x) => (y) { [early] c = Gather(table, at) y = Add(x, c) }", table=normal(2000), at=i64([2000]))
+    model = parse(
+        "g (float[1] x) => (y) { [early] c = Gather(table, at) y = Add(x, c) }",
+        table=normal(2000),
+        at=i64([2000]),
+    )
     with pytest.raises(Exception, match='Gather "early": index 2000 is out of range'):
         on_mlx(model)

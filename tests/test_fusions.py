@@ -5,10 +5,19 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import check, f32, i64, normal, parse
+from harness import check, f32, i64, normal, on_mlx, parse
 
 LOWEST = np.finfo("f4").min
-CONSTANTS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "zero": 0, "root2": 2**0.5, "inverse_root2": 0.5**0.5, "epsilon": 1e-3}
+CONSTANTS = {
+    "half": 0.5,
+    "one": 1,
+    "two": 2,
+    "three": 3,
+    "zero": 0,
+    "root2": 2**0.5,
+    "inverse_root2": 0.5**0.5,
+    "epsilon": 1e-3,
+}
 CONSTANTS |= {"slope": (2 / np.pi) ** 0.5, "bend": 0.044715, "lowest": LOWEST, "low": -9, "scale": 0.25}
 
 
@@ -43,13 +52,22 @@ ELEMENTWISE = [
     ("", f"{CENTRED} {DEVIATION} n = Div(c, d) y = Add(n, v)"),
     ("1 biased product", "p = MatMul(x, a) y = Add(shift, p)"),
     ("1 biased product", "p = MatMul(x, a) y = Add(p, wider)"),
-    ("1 biased product, 1 merged product", "p = MatMul(x, a) q = Add(p, shift) r = MatMul(x, b_matrix) y = Concat <axis = 2> (q, r)"),
+    (
+        "1 biased product, 1 merged product",
+        "p = MatMul(x, a) q = Add(p, shift) r = MatMul(x, b_matrix) y = Concat <axis = 2> (q, r)",
+    ),
 ]
 
 
 @pytest.mark.parametrize(("want", "body"), ELEMENTWISE)
 def test_norms_activations_and_products(want, body, capfd):
-    weights = {"gain": normal(8), "shift": normal(8), "wider": normal(2, 1, 1, 8), "a": normal(8, 8), "b_matrix": normal(8, 5)}
+    weights = {
+        "gain": normal(8),
+        "shift": normal(8),
+        "wider": normal(2, 1, 1, 8),
+        "a": normal(8, 8),
+        "b_matrix": normal(8, 5),
+    }
     assert applied(fusions(capfd, "float[B,T,8] x", body, ROWS, **weights)) == want
 
 
@@ -60,8 +78,20 @@ def test_a_near_miss_logs_its_condition(capfd):
 
 def test_a_spelled_float16_norm_does_not_overflow():
     body = f"{CENTRED} {DEVIATION} y = Div(c, d)"
-    model = parse(f"g (float16[B,T,8] x) => (y) {{ {body} }}", 17, two=np.float16(2), epsilon=np.float16(1e-3))
+    model = parse(
+        f"g (float16[B,T,8] x) => (y) {{ {body} }}", 17, two=np.float16(2), epsilon=np.float16(1e-3)
+    )
     check(model, {"x": normal(2, 3, 8, dtype="f2", std=2000)})
+
+
+def test_an_exported_atan2_is_zero_at_the_origin():
+    model = parse(
+        """g (float[N] y, float[N] x) => (phase) <float zero = {0}, float pi = {3.1415927}> {
+            ratio = Div(y, x) a = Atan(ratio) up = Greater(y, zero) more = Add(a, pi) less = Sub(a, pi)
+            turned = Where(up, more, less) left = Less(x, zero) phase = Where(left, turned, a) }"""
+    )
+    check(model, {"y": normal(50), "x": normal(50)}, {"y": f32([0, 0, 1, -1]), "x": f32([1, -1, 0, 0])})
+    assert on_mlx(model).run(None, {"y": f32([0]), "x": f32([0])})[0] == [0]
 
 
 HEADS = "float[B,H,L,D] q, float[B,G,D,S] k, float[B,G,S,E] v, bool[B,1,L,S] keep"
@@ -80,7 +110,12 @@ ATTENTION = [
 def heads(queries, keys, size=32, key_heads=2, batch=2):
     keep = np.random.default_rng(0).random((batch, 1, queries, keys)) < 0.7
     keep[0, 0, 0] = False
-    return {"q": normal(batch, 2, queries, size), "k": normal(batch, key_heads, size, keys), "v": normal(batch, key_heads, keys, size), "keep": keep}
+    return {
+        "q": normal(batch, 2, queries, size),
+        "k": normal(batch, key_heads, size, keys),
+        "v": normal(batch, key_heads, keys, size),
+        "keep": keep,
+    }
 
 
 @pytest.mark.parametrize("body", ATTENTION)
@@ -88,11 +123,15 @@ def test_attention_lands_on_a_path_that_metal_fuses(body, capfd):
     feeds = [heads(20, 20), heads(1, 9), heads(12, 5, size=40), heads(9, 9, size=64, key_heads=1)]
     log = fusions(capfd, HEADS, body, feeds, minus_infinity=f32(-np.inf))
     assert applied(log) == "1 attention"
-    assert set(re.findall(r"\d+ attention calls.*?not", log)) == {"1 attention calls that Metal fuses, 0 that it does not"}
+    assert set(re.findall(r"\d+ attention calls.*?not", log)) == {
+        "1 attention calls that Metal fuses, 0 that it does not"
+    }
 
 
 def test_attention_that_metal_cannot_fuse_is_counted(capfd):
-    assert "0 attention calls that Metal fuses, 1 that it does not" in fusions(capfd, HEADS, ATTENTION[0], [heads(20, 20, size=160)])
+    assert "0 attention calls that Metal fuses, 1 that it does not" in fusions(
+        capfd, HEADS, ATTENTION[0], [heads(20, 20, size=160)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,15 +139,28 @@ def test_attention_that_metal_cannot_fuse_is_counted(capfd):
     [
         ("float[A,B,C] q, float[A,C,D] k, float[A,D,E] v", ATTENTION[0], [(6, 9, 4), (6, 4, 9), (6, 9, 3)]),
         ("float[A,B,C] q, float[C,D] k, float[D] v", ATTENTION[0], [(6, 9, 4), (4, 9), (9,)]),
-        ("float[1,1,B,C] q, float[A,F,C,D] k, float[A,F,D,E] v", ATTENTION[0], [(1, 1, 9, 4), (2, 3, 4, 9), (2, 3, 9, 3)]),
-        ("float[A,B,C] q, float[A,C,D] k, float[A,D,E] v", ATTENTION[0].replace("-1", "1"), [(6, 9, 4), (6, 4, 9), (6, 9, 3)]),
+        (
+            "float[1,1,B,C] q, float[A,F,C,D] k, float[A,F,D,E] v",
+            ATTENTION[0],
+            [(1, 1, 9, 4), (2, 3, 4, 9), (2, 3, 9, 3)],
+        ),
+        (
+            "float[A,B,C] q, float[A,C,D] k, float[A,D,E] v",
+            ATTENTION[0].replace("-1", "1"),
+            [(6, 9, 4), (6, 4, 9), (6, 9, 3)],
+        ),
     ],
 )
 def test_attention_of_unusual_shapes(inputs, body, shapes, capfd):
-    assert applied(fusions(capfd, inputs, body, [dict(zip("qkv", (normal(*shape) for shape in shapes)))])) == "1 attention"
+    assert (
+        applied(fusions(capfd, inputs, body, [dict(zip("qkv", (normal(*shape) for shape in shapes)))]))
+        == "1 attention"
+    )
 
 
-@pytest.mark.parametrize(("body", "outputs"), [(ATTENTION[0], "y, w"), (ATTENTION[3].replace("lowest", "low"), "y")])
+@pytest.mark.parametrize(
+    ("body", "outputs"), [(ATTENTION[0], "y, w"), (ATTENTION[3].replace("lowest", "low"), "y")]
+)
 def test_attention_stays_when_fusing_would_change_it(body, outputs, capfd):
     assert applied(fusions(capfd, HEADS, body, [heads(5, 5)], outputs)) == ""
 
@@ -126,10 +178,21 @@ def test_attention_stays_when_fusing_would_change_it(body, outputs, capfd):
 )
 def test_dequantized_weights_go_into_the_product(dtype, rows, parameters, attributes, want, capfd):
     limits, rng = ml_dtypes.iinfo(dtype), np.random.default_rng(0)
-    weights, zeros = (rng.integers(limits.min, limits.max + 1, dims).astype(dtype) for dims in ((rows, 24), parameters))
+    weights, zeros = (
+        rng.integers(limits.min, limits.max + 1, dims).astype(dtype) for dims in ((rows, 24), parameters)
+    )
     body = f"w = DequantizeLinear {attributes} (weights, scales, zeros) y = MatMul(x, w)"
     feeds = [{"x": normal(2, 20, rows)}, {"x": normal(1, 1, rows)}]
-    log = fusions(capfd, f"float[B,T,{rows}] x", body, feeds, opset=21, weights=weights, zeros=zeros, scales=normal(*parameters))
+    log = fusions(
+        capfd,
+        f"float[B,T,{rows}] x",
+        body,
+        feeds,
+        opset=21,
+        weights=weights,
+        zeros=zeros,
+        scales=normal(*parameters),
+    )
     assert applied(log) == want
 
 
@@ -140,7 +203,11 @@ def test_a_convolution_chain_with_everything_that_keeps_its_layout():
             e = Concat <axis = 1> (d, x) f = Pad(e, pads) left, right = Split <axis = 1, num_outputs = 2> (f)
             g = Sub(left, right) h = Resize(g, "", scales) i = AveragePool <kernel_shape = [2, 2]> (h)
             mean = ReduceMean <keepdims = 0> (i, axes) flat = Flatten(i) y = Add(i, higher) }""",
-        w=normal(4, 4, 3, 3), per_channel=normal(4, 1, 1), pads=i64([0, 0, 1, 2, 0, 0, 0, 1]),
-        scales=f32([1, 1, 2, 1]), axes=i64([1, 3]), higher=normal(2, 1, 1, 1, 1),
+        w=normal(4, 4, 3, 3),
+        per_channel=normal(4, 1, 1),
+        pads=i64([0, 0, 1, 2, 0, 0, 0, 1]),
+        scales=f32([1, 1, 2, 1]),
+        axes=i64([1, 3]),
+        higher=normal(2, 1, 1, 1, 1),
     )
     check(model, {"x": normal(2, 4, 5, 6)}, {"x": normal(1, 4, 4, 4)})

@@ -5,9 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import ort_mlx
+import pytest
 
 REPOSITORY = Path(__file__).parent.parent
 CLEAN = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "ORT_MLX_LIBRARY")}
@@ -44,7 +43,14 @@ class Environment:
         self.folder = folder
 
     def run(self, *arguments):
-        result = subprocess.run([self.folder / "bin/python", *arguments], cwd=self.folder, env=CLEAN, capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            [self.folder / "bin/python", *arguments],
+            cwd=self.folder,
+            env=CLEAN,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
@@ -58,7 +64,9 @@ def wheel():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
 def test_the_library_exports_only_its_own_symbols():
-    listing = subprocess.check_output(["nm", "-D", "--defined-only", "--format=just-symbols", ort_mlx.get_library_path()], text=True)
+    listing = subprocess.check_output(
+        ["nm", "-D", "--defined-only", "--format=just-symbols", ort_mlx.get_library_path()], text=True
+    )
     assert set(listing.split()) == {"CreateEpFactories", "ReleaseEpFactory", "ort_mlx_describe_device"}
 
 
@@ -81,6 +89,9 @@ def test_an_older_runtime_is_told_the_version_it_needs(version, tmp_path):
     environment = Environment(tmp_path)
     environment.install(f"onnxruntime=={version}")
     environment.install("--no-deps", wheel())
-    for register in ("ort_mlx.register()", "ort.register_execution_provider_library('mlx', ort_mlx.get_library_path())"):
+    for register in (
+        "ort_mlx.register()",
+        "ort.register_execution_provider_library('mlx', ort_mlx.get_library_path())",
+    ):
         code = f"import onnxruntime as ort, ort_mlx\ntry:\n    {register}\nexcept Exception as error:\n    print(error)"
         assert f"needs ONNX Runtime 1.24.4 or later, and this is {version}" in environment.run("-c", code)

@@ -3,7 +3,22 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import Const, Node, assert_same, check, check_error, check_values, f32, i64, normal, on_cpu, on_mlx, parse, placement, with_fallback
+from harness import (
+    Const,
+    Node,
+    assert_same,
+    check,
+    check_error,
+    check_values,
+    f32,
+    i64,
+    normal,
+    on_cpu,
+    on_mlx,
+    parse,
+    placement,
+    with_fallback,
+)
 from onnx import TensorProto
 
 INF, NAN, LOWEST_I32 = np.inf, np.nan, -(2**31)
@@ -15,7 +30,10 @@ def i32(values):
 
 
 RUNS = [
-    *(Node(op, EDGES) for op in "Abs Neg Sign Round Floor Ceil Relu Erf Tanh Sigmoid Softplus IsNaN IsInf".split()),
+    *(
+        Node(op, EDGES)
+        for op in ["Abs", "Neg", "Sign", "Round", "Floor", "Ceil", "Relu", "Erf", "Tanh", "Sigmoid", "Softplus", "IsNaN", "IsInf"]
+    ),
     Node("Max", EDGES, EDGES[::-1].copy()),
     Node("Min", EDGES, Const(f32(NAN))),
     Node("Cast", EDGES, to=TensorProto.BOOL),
@@ -57,7 +75,9 @@ def test_matches_the_cpu_provider(node):
 
 def group_norm_with_swish(x, groups):
     grouped = x.reshape(len(x), -1, groups, x.shape[-1] // groups).astype("f8")
-    y = ((grouped - grouped.mean((1, 3), keepdims=True)) / np.sqrt(grouped.var((1, 3), keepdims=True) + 1e-5)).reshape(x.shape) * 2 + 1
+    y = (
+        (grouped - grouped.mean((1, 3), keepdims=True)) / np.sqrt(grouped.var((1, 3), keepdims=True) + 1e-5)
+    ).reshape(x.shape) * 2 + 1
     return f32(y / (1 + np.exp(-y)))
 
 
@@ -73,10 +93,38 @@ VALUES = [
     (Node("Einsum", normal(2, 0), normal(0, 3), equation="ij,jk"), np.zeros((2, 3), "f4")),
     (Node("Pad", f32([1, 2, 3]), i64([5, 0]), mode="reflect"), f32([2, 1, 2, 3, 2, 1, 2, 3])),
     (Node("TopK", np.uint64([1, 2**63, 5]), i64([2]), outputs=2), np.uint64([2**63, 5]), i64([1, 2])),
-    (Node("ScatterND", np.uint64([1, 2**63]), i64([[0], [0]]), np.uint64([2**63 + 1, 7]), reduction="max"), np.uint64([2**63 + 1, 2**63])),
-    (Node("RNN", f32([[[1], [2]]]), f32([[[1]]]), f32([[[1]]]), hidden_size=1, layout=1, activations=["Relu"]), f32([[[[1]], [[3]]]])),
-    (Node("ms.GroupNorm", IMAGE, f32([2] * 4), f32([1] * 4), groups=2, activation=1), group_norm_with_swish(IMAGE, 2)),
-    (Node("ms.GroupNorm", IMAGE.transpose(0, 3, 1, 2).copy(), f32([2] * 4), f32([1] * 4), groups=2, activation=1, channels_last=0), group_norm_with_swish(IMAGE, 2).transpose(0, 3, 1, 2)),
+    (
+        Node("ScatterND", np.uint64([1, 2**63]), i64([[0], [0]]), np.uint64([2**63 + 1, 7]), reduction="max"),
+        np.uint64([2**63 + 1, 2**63]),
+    ),
+    (
+        Node(
+            "RNN",
+            f32([[[1], [2]]]),
+            f32([[[1]]]),
+            f32([[[1]]]),
+            hidden_size=1,
+            layout=1,
+            activations=["Relu"],
+        ),
+        f32([[[[1]], [[3]]]]),
+    ),
+    (
+        Node("ms.GroupNorm", IMAGE, f32([2] * 4), f32([1] * 4), groups=2, activation=1),
+        group_norm_with_swish(IMAGE, 2),
+    ),
+    (
+        Node(
+            "ms.GroupNorm",
+            IMAGE.transpose(0, 3, 1, 2).copy(),
+            f32([2] * 4),
+            f32([1] * 4),
+            groups=2,
+            activation=1,
+            channels_last=0,
+        ),
+        group_norm_with_swish(IMAGE, 2).transpose(0, 3, 1, 2),
+    ),
 ]
 
 
@@ -89,12 +137,23 @@ DECLINES = [
     (Node("Sin", normal(2, dtype="f8")), "input 0 is float64, supported: float32, float16, bfloat16"),
     (Node("Cast", normal(2), to=TensorProto.STRING), "output 0 is a string tensor"),
     (Node("Relu", normal(*[1] * 11)), "input 0 has rank 11, supported: at most 10"),
-    (Node("MaxRoiPool", normal(1, 1, 4, 4), f32([[0, 0, 0, 3, 3]]), opset=21, pooled_shape=[2, 2]), "the op is not supported"),
+    (
+        Node("MaxRoiPool", normal(1, 1, 4, 4), f32([[0, 0, 0, 3, 3]]), opset=21, pooled_shape=[2, 2]),
+        "the op is not supported",
+    ),
     (Node("Conv", normal(*[2] * 6), normal(*[2] * 6)), "the weights have rank 6, supported: 3 to 5"),
     (Node("Resize", np.uint8([[[[1, 2]]]]), None, f32([1, 1, 2, 2]), mode="linear"), "input 0 is uint8"),
-    (Node("ScatterND", i64([1]), i64([[0]]), i64([2]), reduction="mul"), "reduction mul is not supported for int64"),
+    (
+        Node("ScatterND", i64([1]), i64([[0]]), i64([2]), reduction="mul"),
+        "reduction mul is not supported for int64",
+    ),
     (Node("ArgMax", normal(3), select_last_index=2), "select_last_index is 2, must be 0 or 1"),
-    (Node("BatchNormalization", normal(1, 2, 3), *(normal(2, 3) ** 2 for _ in range(4)), opset=7, spatial=0), "spatial is 0, supported: 1"),
+    (
+        Node(
+            "BatchNormalization", normal(1, 2, 3), *(normal(2, 3) ** 2 for _ in range(4)), opset=7, spatial=0
+        ),
+        "spatial is 0, supported: 1",
+    ),
 ]
 
 
@@ -116,10 +175,18 @@ ERRORS = [
     (Node("Gather", X, i64([1])), {1: i64([4])}, "index 4 is out of range, expected -4 to 3"),
     (Node("Gather", X, i64([1])), {1: i64([-(2**40)])}, f"index {-(2**40)} is out of range"),
     (Node("Gather", X, i64([1])), {0: normal(0, 3)}, "out of range for a dimension of 0"),
-    (Node("GatherElements", X, i64([[1, 1, 1]])), {1: i64([[1, 1, 1, 1]])}, "does not fit in the data's [4, 3]"),
+    (
+        Node("GatherElements", X, i64([[1, 1, 1]])),
+        {1: i64([[1, 1, 1, 1]])},
+        "does not fit in the data's [4, 3]",
+    ),
     (Node("GatherND", X, i64([[1, 2]])), {1: i64([[1, 3]])}, "index 3 is out of range, expected -3 to 2"),
     (Node("ScatterND", X, i64([[1]]), normal(1, 3)), {1: i64([[2**32]])}, "index 4294967296 is out of range"),
-    (Node("ScatterElements", X, i64([[1]]), normal(1, 1)), {2: normal(1, 2)}, "updates has shape [1, 2], expected [1, 1]"),
+    (
+        Node("ScatterElements", X, i64([[1]]), normal(1, 1)),
+        {2: normal(1, 2)},
+        "updates has shape [1, 2], expected [1, 1]",
+    ),
     (Node("Reshape", X, i64([2, -1])), {1: i64([5, -1])}, "shape [4, 3] cannot be reshaped to [5, -1]"),
     (Node("Reshape", X, i64([2, -1])), {1: i64([-1, -1])}, "may have one -1"),
     (Node("Squeeze", X[:1], i64([0])), {0: X}, "axis 0 of shape [4, 3] cannot be squeezed"),
@@ -128,18 +195,46 @@ ERRORS = [
     (Node("Concat", X, X, axis=0), {1: normal(4, 2)}, "shapes [4, 3] and [4, 2] cannot be joined"),
     (Node("ReduceSum", X, i64([0])), {1: i64([2])}, "axis 2 is out of range for a tensor of rank 2"),
     (Node("TopK", X, i64([2]), outputs=2), {1: i64([4])}, "k is 4, expected 0 to 3"),
-    (Node("Expand", f32([1]), i64([2, 2])), {1: i64([2**20, 2**20])}, "1099511627776 elements, supported: at most"),
+    (
+        Node("Expand", f32([1]), i64([2, 2])),
+        {1: i64([2**20, 2**20])},
+        "1099511627776 elements, supported: at most",
+    ),
     (Node("ConstantOfShape", i64([2])), {0: i64([-1])}, "negative dimension"),
     (Node("Tile", X, i64([1, 2])), {1: i64([2**62, 2])}, "too large"),
     (Node("Range", i64(0), i64(3), i64(1)), {2: i64(0)}, "delta is 0"),
     (Node("Pad", X, i64([1, 1, 1, 1])), {1: i64([2**62, 0, 0, 0])}, "too large"),
-    (Node("Conv", normal(1, 2, 5), Const(normal(3, 2, 3))), {0: normal(1, 4, 5)}, "the input has 4 channels, expected 2"),
-    (Node("Conv", normal(1, 2, 5), Const(normal(3, 2, 3))), {0: normal(1, 2, 1)}, "a kernel of [3] does not fit"),
+    (
+        Node("Conv", normal(1, 2, 5), Const(normal(3, 2, 3))),
+        {0: normal(1, 4, 5)},
+        "the input has 4 channels, expected 2",
+    ),
+    (
+        Node("Conv", normal(1, 2, 5), Const(normal(3, 2, 3))),
+        {0: normal(1, 2, 1)},
+        "a kernel of [3] does not fit",
+    ),
     (Node("LayerNormalization", X, normal(3)), {0: normal(4, 2)}, "the scale has shape [3]"),
-    (Node("Resize", normal(1, 1, 2, 2), None, f32([1, 1, 2, 2])), {2: f32([1, 1, NAN, 2])}, "expected positive numbers"),
-    (Node("Attention", *[normal(1, 2, 3, 8)] * 3, opset=23), {2: normal(1, 2, 4, 8)}, "the value has shape [1, 2, 4, 8], expected [1, 2, 3, 8]"),
-    (Node("GRU", normal(2, 1, 1), normal(1, 3, 1), normal(1, 3, 1), None, i32([2]), hidden_size=1), {4: i32([3])}, "sequence length 3 is out of range, expected 0 to 2"),
-    (Node("NegativeLogLikelihoodLoss", X, i64([0, 1, 2, 0])), {1: i64([0, 1, 7, 0])}, "label 7 is out of range"),
+    (
+        Node("Resize", normal(1, 1, 2, 2), None, f32([1, 1, 2, 2])),
+        {2: f32([1, 1, NAN, 2])},
+        "expected positive numbers",
+    ),
+    (
+        Node("Attention", *[normal(1, 2, 3, 8)] * 3, opset=23),
+        {2: normal(1, 2, 4, 8)},
+        "the value has shape [1, 2, 4, 8], expected [1, 2, 3, 8]",
+    ),
+    (
+        Node("GRU", normal(2, 1, 1), normal(1, 3, 1), normal(1, 3, 1), None, i32([2]), hidden_size=1),
+        {4: i32([3])},
+        "sequence length 3 is out of range, expected 0 to 2",
+    ),
+    (
+        Node("NegativeLogLikelihoodLoss", X, i64([0, 1, 2, 0])),
+        {1: i64([0, 1, 7, 0])},
+        "label 7 is out of range",
+    ),
 ]
 
 
@@ -147,7 +242,9 @@ ERRORS = [
 def test_bad_input_names_its_cause_and_the_session_lives(node, bad, message):
     session, want = on_mlx(node.model()), on_cpu(node.model()).run(None, node.feed())
     for _ in range(2):
-        check_error(session, node.feed() | {f"x{n}": value for n, value in bad.items()}, f'{node.op} "node"', message)
+        check_error(
+            session, node.feed() | {f"x{n}": value for n, value in bad.items()}, f'{node.op} "node"', message
+        )
         assert_same(session.run(None, node.feed()), want)
 
 
@@ -157,8 +254,14 @@ def test_bfloat16_follows_float32():
         a = Cast <to = T> (x) b = Cast <to = T> (w) c = Cast <to = T> (gain)
         product = MatMul(a, b) normed = LayerNormalization(product, c) bent = Gelu(normed)
         share = Softmax(bent) total = ReduceSum(share) sum = Mul(bent, total) y = Cast <to = 1> (sum) }"""
-    feed = {name: normal(*shape, dtype=ml_dtypes.bfloat16).astype("f4") for name, shape in [("x", (2, 3, 64)), ("w", (64, 64)), ("gain", (64,))]}
-    want, session = on_cpu(parse(graph.replace("= T", "= 1"))).run(None, feed), on_mlx(parse(graph.replace("= T", "= 16")))
+    feed = {
+        name: normal(*shape, dtype=ml_dtypes.bfloat16).astype("f4")
+        for name, shape in [("x", (2, 3, 64)), ("w", (64, 64)), ("gain", (64,))]
+    }
+    want, session = (
+        on_cpu(parse(graph.replace("= T", "= 1"))).run(None, feed),
+        on_mlx(parse(graph.replace("= T", "= 16"))),
+    )
     for _ in range(3):
         assert_same(session.run(None, feed), want, tolerance=4 * 2**-8)
 
@@ -167,12 +270,16 @@ def test_bfloat16_follows_float32():
 @pytest.mark.parametrize("shape", [(3, 5), (67, 33)])
 def test_four_bit_values_in_weights_and_between_nodes(dtype, shape):
     limits, rng = ml_dtypes.iinfo(dtype), np.random.default_rng(0)
-    weights, zero = (rng.integers(limits.min, limits.max + 1, dims).astype(dtype) for dims in (shape, shape[1:]))
+    weights, zero = (
+        rng.integers(limits.min, limits.max + 1, dims).astype(dtype) for dims in (shape, shape[1:])
+    )
     model = parse(
         """g (float[A,B] x) => (float[A,B] stored, float[A,B] rounded) {
             stored = DequantizeLinear(weights, scale, zero)
             [narrow] q = QuantizeLinear(x, scale, zero) [widen] rounded = DequantizeLinear(q, scale, zero) }""",
-        weights=weights, zero=zero, scale=f32(2.0 ** rng.integers(-3, 0, shape[1:])),
+        weights=weights,
+        zero=zero,
+        scale=f32(2.0 ** rng.integers(-3, 0, shape[1:])),
     )
     feed = {"x": normal(*shape)}
     check(model, feed)

@@ -27,7 +27,10 @@ def test_unconnected_work_shares_a_partition():
 
 
 def test_a_small_island_stays_on_the_cpu():
-    assert divide("a = MatMul(x, x) s = Sin(a) n = Neg(s) y = Sin(n)") == ([["MatMul"]], ["Neg", "Sin", "Sin"])
+    assert divide("a = MatMul(x, x) s = Sin(a) n = Neg(s) y = Sin(n)") == (
+        [["MatMul"]],
+        ["Neg", "Sin", "Sin"],
+    )
 
 
 def test_a_small_graph_that_is_wholly_supported_is_taken():
@@ -40,7 +43,10 @@ def test_dead_nodes_do_no_harm():
 
 @pytest.mark.parametrize("cpu_nodes", ["middle", "abs", " nothing , ABS", ["nothing", "middle"]])
 def test_cpu_nodes_leaves_exactly_those(cpu_nodes):
-    assert divide("a = Neg(x) [middle] b = Abs(a) y = Sqrt(b)", cpu_nodes=cpu_nodes) == ([["Neg"], ["Sqrt"]], ["Abs"])
+    assert divide("a = Neg(x) [middle] b = Abs(a) y = Sqrt(b)", cpu_nodes=cpu_nodes) == (
+        [["Neg"], ["Sqrt"]],
+        ["Abs"],
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -28,7 +28,10 @@ def feed_through_views(model, feed, rng):
         elif model.opset_import[0].version >= 11:
             bounds = {f"{name}_{n}": i64([bound]) for n, bound in enumerate([-1, -(2**62), -1, -1])}
             model.graph.initializer.extend(numpy_helper.from_array(v, key) for key, v in bounds.items())
-            node, changes[name] = helper.make_node("Slice", [name, *bounds], [f"{name}_view"]), lambda x: x[..., ::-1]
+            node, changes[name] = (
+                helper.make_node("Slice", [name, *bounds], [f"{name}_view"]),
+                lambda x: x[..., ::-1],
+            )
         else:
             continue
         tested = model.graph.node[-1]
@@ -70,5 +73,7 @@ def test_property(name, seeds):
         except AssertionError as failure:
             failures.append(str(failure))
     if failures:
-        pytest.fail("\n".join([f"{len(failures)} of {len(seeds)} seeds failed", *failures[:5]]), pytrace=False)
+        pytest.fail(
+            "\n".join([f"{len(failures)} of {len(seeds)} seeds failed", *failures[:5]]), pytrace=False
+        )
     assert compared >= len(seeds) * len(RUNS) / 2, "the CPU provider refused most cases"

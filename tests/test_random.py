@@ -12,8 +12,16 @@ DRAWS = [
     (lambda seed: Node("RandomNormal", shape=[COUNT], mean=-1.0, scale=2.0, dtype=11, seed=seed), -1, 2),
     (lambda seed: Node("RandomNormalLike", np.zeros(COUNT, "i4"), dtype=1, seed=seed), 0, 1),
     (lambda seed: Node("Bernoulli", np.full(COUNT, 0.2, "f4"), seed=seed), 0.2, 0.4),
-    (lambda seed: Node("Multinomial", np.log(f32([[0.25, 1e-30, 0.75]])), sample_size=COUNT, seed=seed), 1.5, 0.75**0.5),
-    (lambda seed: Node("Dropout", np.ones(COUNT, "f4"), f32(0.2), np.array(True), seed=seed and int(seed)), 1, 0.5),
+    (
+        lambda seed: Node("Multinomial", np.log(f32([[0.25, 1e-30, 0.75]])), sample_size=COUNT, seed=seed),
+        1.5,
+        0.75**0.5,
+    ),
+    (
+        lambda seed: Node("Dropout", np.ones(COUNT, "f4"), f32(0.2), np.array(True), seed=seed and int(seed)),
+        1,
+        0.5,
+    ),
 ]
 
 
@@ -34,5 +42,7 @@ def test_draws(node, mean, deviation):
 
 
 def test_two_equal_nodes_draw_different_values():
-    model = parse("g () => (a, b) { a = RandomUniform <shape = [50]> () b = RandomUniform <shape = [50]> () }")
+    model = parse(
+        "g () => (a, b) { a = RandomUniform <shape = [50]> () b = RandomUniform <shape = [50]> () }"
+    )
     assert not np.array_equal(*on_mlx(model).run(None, {}))

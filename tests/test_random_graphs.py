@@ -43,7 +43,12 @@ class Graph:
             lambda: op("Mul", op("Tanh", a), b),
             lambda: op("Add", a, self.weight(CHANNELS, 1, 1)),
             lambda: op("Conv", a, self.weight(CHANNELS, CHANNELS, 3, 3), pads=[1] * 4),
-            lambda: op("Conv", op("Concat", a, b, axis=1), self.weight(CHANNELS, 2 * CHANNELS, 1, 1), self.weight(CHANNELS)),
+            lambda: op(
+                "Conv",
+                op("Concat", a, b, axis=1),
+                self.weight(CHANNELS, 2 * CHANNELS, 1, 1),
+                self.weight(CHANNELS),
+            ),
             lambda: op("MaxPool", a, kernel_shape=[2, 3], pads=[1, 1, 0, 1]),
             lambda: op("Softmax", a, axis=axis),
             lambda: op("Sub", a, op("ReduceMean", b, i64([axis]))),
@@ -55,8 +60,15 @@ class Graph:
             lambda: op("Expand", op("ReduceMax", a, i64([axis])), op("Shape", b)),
             lambda: op("Where", op("Less", "x", f32(0)), a, b),
             lambda: op("Add", a, op("Sin", nonzero_count())),
-            lambda: channels(a, lambda x: op("Add", op("MatMul", x, self.weight(CHANNELS, CHANNELS)), self.weight(CHANNELS))),
-            lambda: op("MatMul", op("Softmax", op("MatMul", op("Tanh", a), op("Transpose", "x", perm=[0, 1, 3, 2]))), b),
+            lambda: channels(
+                a,
+                lambda x: op("Add", op("MatMul", x, self.weight(CHANNELS, CHANNELS)), self.weight(CHANNELS)),
+            ),
+            lambda: op(
+                "MatMul",
+                op("Softmax", op("MatMul", op("Tanh", a), op("Transpose", "x", perm=[0, 1, 3, 2]))),
+                b,
+            ),
         ]
         return steps[self.rng.integers(len(steps))]()
 

@@ -11,12 +11,15 @@ from harness import check
 
 TOOLS = Path(__file__).parent / "tools"
 CORPUS = Path(os.environ.get("MLX_EP_CORPUS", "~/.cache/mlx-ep-corpus")).expanduser()
-MODELS = "minilm minilm-int8 minilm-fp16 minilm-fused whisper-encoder whisper-decoder piper silero-vad resnet50 resnet18-qdq distilgpt2 vit-opset23".split()
+MODELS = ["minilm", "minilm-int8", "minilm-fp16", "minilm-fused", "whisper-encoder", "whisper-decoder", "piper", "silero-vad", "resnet50", "resnet18-qdq", "distilgpt2", "vit-opset23"]
+MODELS += ["ocr-detector", "ocr-reader", "ocr-direction", "yolox", "basic-pitch", "magika", "detr", "t5-encoder", "t5-decoder", "wav2vec2"]
 UNSUPPORTED_CASES = ("case_matmulnbits_with_a_partial_block", "case_gqa_right_padded_batch")
 
 
 def run_tool(name, *arguments):
-    result = subprocess.run([sys.executable, TOOLS / name, *arguments], capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [sys.executable, TOOLS / name, *arguments], capture_output=True, text=True, check=False
+    )
     print(result.stdout)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
 
@@ -29,7 +32,9 @@ def test_threads_memory_bad_input_and_teardown():
     run_tool("stress.py")
 
 
-@pytest.mark.parametrize("name", [name for name in dir(field_cases) if name.startswith("case_") and name not in UNSUPPORTED_CASES])
+@pytest.mark.parametrize(
+    "name", [name for name in dir(field_cases) if name.startswith("case_") and name not in UNSUPPORTED_CASES]
+)
 def test_field_case(name):
     model, feeds = getattr(field_cases, name)()
     check(model, *feeds)

@@ -1,6 +1,6 @@
-//! Rewrites a partition into fewer, larger ops. Each rewrite holds for every shape and value, and none
-//! looks at a name.
+//! Rewrites a partition into fewer, larger ops. Each rewrite holds for every shape, and none looks at a name.
 
+mod angle;
 mod attention;
 mod cleanup;
 mod dequantize;
@@ -32,6 +32,7 @@ static FUSIONS: LazyLock<Vec<driver::Fusion>> = LazyLock::new(|| {
         gelu::exact(),
         gelu::with_tanh(),
         linear::fusion(),
+        angle::fusion(),
     ]
 });
 

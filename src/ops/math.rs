@@ -1,7 +1,7 @@
 //! Mathematical functions of one tensor.
 
-use super::fold::{foldable, unary};
-use super::{Op, onnx};
+use super::fold::{foldable, pair, unary};
+use super::{Op, fused, onnx};
 use crate::error::{Decline, Result};
 use crate::ir::{Number, Types};
 use crate::lowering::{Lowering, Reader};
@@ -33,6 +33,7 @@ pub const OPS: &[Op] = &[
     onnx("Asinh", 9..=22, |node| function(node, Types::FLOAT, Array::asinh)),
     onnx("Acosh", 9..=22, |node| function(node, Types::FLOAT, Array::acosh)),
     onnx("Atanh", 9..=22, |node| function(node, Types::FLOAT, Array::atanh)),
+    fused("Angle", angle),
 ];
 
 type OnDevice = fn(&Array) -> Result<Array>;
@@ -63,4 +64,18 @@ fn function(node: &mut Reader, types: Types, arrays: OnDevice) -> Result<Lowerin
 
 fn sign(x: &Array) -> Result<Array> {
     if x.dtype().is_float() { x.sign()?.replace(&x.is_nan()?, x) } else { x.sign() }
+}
+
+/// The angle of the point (x, y) as PyTorch's export spells it, but 0 at the origin.
+fn angle(node: &mut Reader) -> Result<Lowering, Decline> {
+    use std::f64::consts::PI;
+    let [y, x] = pair(node, Types::FLOAT)?;
+    let lowering = Lowering::new(move |cx| {
+        let x = cx.array(x)?.widen()?;
+        cx.array(y)?.widened(|y| {
+            let angle = y.div(&x)?.atan()?.replace(&y.eq(0)?.and(&x.eq(0)?)?, 0)?;
+            angle.replace(&x.lt(0)?, angle.add(PI)?.or_else(&y.gt(0)?, angle.sub(PI)?)?)
+        })
+    });
+    Ok(lowering.elementwise())
 }

@@ -3,4 +3,14 @@
 from . import attention, elementwise, indexing, layers, movement, quantized, spatial
 from .draw import PROPERTIES, Draw
 
-__all__ = ["PROPERTIES", "Draw", "attention", "elementwise", "indexing", "layers", "movement", "quantized", "spatial"]
+__all__ = [
+    "PROPERTIES",
+    "Draw",
+    "attention",
+    "elementwise",
+    "indexing",
+    "layers",
+    "movement",
+    "quantized",
+    "spatial",
+]

@@ -11,8 +11,18 @@ def lengths(g):
 
 @generator()
 def standard_attention(g):
-    (batch, queries, keys), key_heads, head, dtype = lengths(g), g.int(1, 2), g.pick(4, 32, 64), g.pick("f4", "f4", "f2")
-    heads, value_head, past, packed = key_heads * g.int(1, 3), g.pick(head, 8), g.pick(None, g.dim()), g.flag()
+    (batch, queries, keys), key_heads, head, dtype = (
+        lengths(g),
+        g.int(1, 2),
+        g.pick(4, 32, 64),
+        g.pick("f4", "f4", "f2"),
+    )
+    heads, value_head, past, packed = (
+        key_heads * g.int(1, 3),
+        g.pick(head, 8),
+        g.pick(None, g.dim()),
+        g.flag(),
+    )
 
     def states(count, length, width):
         return g.tensor([batch, length, count * width] if packed else [batch, count, length, width], dtype)
@@ -23,15 +33,31 @@ def standard_attention(g):
     total = keys + (past or 0)
     mask_shape = g.pick([queries, total], [batch, 1, queries, total], [batch, heads, queries, total])
     mask = g.pick(None, g.tensor(mask_shape, "?"), g.tensor(mask_shape, dtype))
-    inputs = [states(heads, queries, head), states(key_heads, keys, head), states(key_heads, keys, value_head), mask]
+    inputs = [
+        states(heads, queries, head),
+        states(key_heads, keys, head),
+        states(key_heads, keys, value_head),
+        mask,
+    ]
     if past is None:
         inputs += [None, None, g.pick(None, g.tensor([batch], "i8", 1, keys))]
     else:
         inputs += [g.tensor([batch, key_heads, past, width], dtype) for width in (head, value_head)]
-    attributes = {"is_causal": causal, "scale": g.pick(None, 0.1), "softcap": g.pick(None, None, 2.0), "qk_matmul_output_mode": g.pick(0, 1, 3)}
+    attributes = {
+        "is_causal": causal,
+        "scale": g.pick(None, 0.1),
+        "softcap": g.pick(None, None, 2.0),
+        "qk_matmul_output_mode": g.pick(0, 1, 3),
+    }
     if packed:
         attributes |= {"q_num_heads": heads, "kv_num_heads": key_heads}
-    return Node("Attention", *inputs, opset=24, outputs=[True, past is not None, past is not None, g.int(0, 2) == 0], **attributes)
+    return Node(
+        "Attention",
+        *inputs,
+        opset=24,
+        outputs=[True, past is not None, past is not None, g.int(0, 2) == 0],
+        **attributes,
+    )
 
 
 def padding_mask(g, batch, queries, total, two_sided):
@@ -45,32 +71,73 @@ def padding_mask(g, batch, queries, total, two_sided):
 
 @generator()
 def projected_attention(g):
-    (batch, length, _), heads, head, past, causal = lengths(g), g.int(1, 3), g.pick(4, 32), g.pick(None, g.dim(1)), g.flag()
+    (batch, length, _), heads, head, past, causal = (
+        lengths(g),
+        g.int(1, 3),
+        g.pick(4, 32),
+        g.pick(None, g.dim(1)),
+        g.flag(),
+    )
     widths = [heads * head] * 2 + [heads * (head if past else g.pick(head, 6))]
     total = length + (past or 0)
-    inputs = [g.tensor([batch, length, 5]), g.weight([5, sum(widths)], "f4", -0.5, 0.5), g.weight([sum(widths)]), padding_mask(g, batch, length, total, not causal)]
-    inputs += [past and g.tensor([2, batch, heads, past, head]), None if past else g.pick(None, g.tensor([1, heads, length, total]))]
-    return Node("ms.Attention", *inputs, num_heads=heads, qkv_hidden_sizes=widths, unidirectional=causal, scale=g.pick(None, 0.2), outputs=2 if past else 1)
+    inputs = [
+        g.tensor([batch, length, 5]),
+        g.weight([5, sum(widths)], "f4", -0.5, 0.5),
+        g.weight([sum(widths)]),
+        padding_mask(g, batch, length, total, not causal),
+    ]
+    inputs += [
+        past and g.tensor([2, batch, heads, past, head]),
+        None if past else g.pick(None, g.tensor([1, heads, length, total])),
+    ]
+    return Node(
+        "ms.Attention",
+        *inputs,
+        num_heads=heads,
+        qkv_hidden_sizes=widths,
+        unidirectional=causal,
+        scale=g.pick(None, 0.2),
+        outputs=2 if past else 1,
+    )
 
 
 @generator()
 def multi_head_attention(g):
-    (batch, queries, keys), heads, head, form = lengths(g), g.int(1, 3), g.pick(4, 32), g.pick("plain", "past", "heads")
+    (batch, queries, keys), heads, head, form = (
+        lengths(g),
+        g.int(1, 3),
+        g.pick(4, 32),
+        g.pick("plain", "past", "heads"),
+    )
     causal, past = g.flag() * (form != "heads"), g.dim(1) * (form == "past")
     keys = queries if causal else keys
-    k, v = (g.tensor([batch, heads, keys, head] if form == "heads" else [batch, keys, heads * head]) for _ in range(2))
+    k, v = (
+        g.tensor([batch, heads, keys, head] if form == "heads" else [batch, keys, heads * head])
+        for _ in range(2)
+    )
     inputs = [g.tensor([batch, queries, heads * head]), k, v, g.pick(None, g.weight([3 * heads * head]))]
-    inputs += [padding_mask(g, batch, queries, keys + past, False), g.pick(None, g.tensor([batch, 1, queries, keys + past]))]
+    inputs += [
+        padding_mask(g, batch, queries, keys + past, False),
+        g.pick(None, g.tensor([batch, 1, queries, keys + past])),
+    ]
     inputs += [g.tensor([batch, heads, past, head]) for _ in range(2 * (form == "past"))]
-    return Node("ms.MultiHeadAttention", *inputs, num_heads=heads, unidirectional=causal, outputs=3 if past else 1)
+    return Node(
+        "ms.MultiHeadAttention", *inputs, num_heads=heads, unidirectional=causal, outputs=3 if past else 1
+    )
 
 
 @generator()
 def rotary(g):
     (batch, length, _), heads, head, dtype = lengths(g), g.int(1, 3), g.pick(4, 8), g.pick("f4", "f2")
-    x, rotated = g.tensor(g.pick([batch, heads, length, head], [batch, length, heads * head]), dtype), g.pick(0, 2)
+    x, rotated = (
+        g.tensor(g.pick([batch, heads, length, head], [batch, length, heads * head]), dtype),
+        g.pick(0, 2),
+    )
     pairs, positions = (rotated or head) // 2, g.tensor([batch, length], "i8", 0, 19)
-    tables, own = ([make(shape, dtype) for _ in range(2)] for make, shape in ((g.weight, [20, pairs]), (g.tensor, [batch, length, pairs])))
+    tables, own = (
+        [make(shape, dtype) for _ in range(2)]
+        for make, shape in ((g.weight, [20, pairs]), (g.tensor, [batch, length, pairs]))
+    )
     common = {"num_heads": heads, "interleaved": g.flag(), "rotary_embedding_dim": rotated, "opset": 23}
     return g.pick(
         Node("RotaryEmbedding", x, *tables, positions, **common),

@@ -27,7 +27,9 @@ class Draw:
     """
 
     def __init__(self, seed, shapes, values):
-        self.model, self.shapes, self.values = (np.random.default_rng([seed, *key]) for key in ([0], [1, shapes], [2, values]))
+        self.model, self.shapes, self.values = (
+            np.random.default_rng([seed, *key]) for key in ([0], [1, shapes], [2, values])
+        )
 
     def pick(self, *choices):
         return choices[self.model.integers(len(choices))]
@@ -65,9 +67,13 @@ class Draw:
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.6)
         if dtype.kind == "f":
-            return np.asarray(rng.standard_normal(shape) if low is None else rng.uniform(low, high, shape)).astype(dtype)
+            return np.asarray(
+                rng.standard_normal(shape) if low is None else rng.uniform(low, high, shape)
+            ).astype(dtype)
         low, high = (-9, 9) if low is None else (low, high)
-        return np.asarray(rng.integers(max(low, 0) if dtype.kind == "u" else low, high, shape, dtype, endpoint=True))
+        return np.asarray(
+            rng.integers(max(low, 0) if dtype.kind == "u" else low, high, shape, dtype, endpoint=True)
+        )
 
     def whole_range(self, shape, dtype, rng=None):
         return self.tensor(shape, dtype, np.iinfo(dtype).min, np.iinfo(dtype).max, rng)

@@ -7,7 +7,9 @@ from .draw import EVERY_TYPE, FLOATS, INTEGERS, NUMBERS, generator
 
 def pair(g, dtype, other=None, **bounds):
     shape = g.shape(g.int(0, 4))
-    return g.tensor(g.broadcastable(shape), dtype, **bounds), g.tensor(g.broadcastable(shape), other or dtype, **bounds)
+    return g.tensor(g.broadcastable(shape), dtype, **bounds), g.tensor(
+        g.broadcastable(shape), other or dtype, **bounds
+    )
 
 
 def nonzero(values):
@@ -22,13 +24,18 @@ def arithmetic(g):
 @generator()
 def variadic(g):
     shape, dtype = g.shape(g.int(0, 3)), g.pick("f4", "f4", "f8")
-    return Node(g.pick("Sum", "Mean", "Max", "Min"), *(g.tensor(g.broadcastable(shape), dtype) for _ in range(g.int(1, 4))))
+    return Node(
+        g.pick("Sum", "Mean", "Max", "Min"),
+        *(g.tensor(g.broadcastable(shape), dtype) for _ in range(g.int(1, 4))),
+    )
 
 
 @generator()
 def division(g):
     a, b = pair(g, g.pick(*NUMBERS, *INTEGERS))
-    return g.pick(Node("Div", a, nonzero(b)), Node("Mod", a, nonzero(b), fmod=g.flag() or int(a.dtype.kind == "f")))
+    return g.pick(
+        Node("Div", a, nonzero(b)), Node("Mod", a, nonzero(b), fmod=g.flag() or int(a.dtype.kind == "f"))
+    )
 
 
 @generator()
@@ -42,7 +49,7 @@ def power(g):
 
 @generator()
 def math(g):
-    anywhere = "Abs Neg Floor Ceil Round Sign Exp Sinh Cosh Tanh Asinh Atan Sin Cos Erf".split()
+    anywhere = ["Abs", "Neg", "Floor", "Ceil", "Round", "Sign", "Exp", "Sinh", "Cosh", "Tanh", "Asinh", "Atan", "Sin", "Cos", "Erf"]
     op = g.pick(*anywhere, "Sqrt", "Reciprocal", "Log", "Tan", "Asin", "Acos", "Atanh", "Acosh")
     low, high = (-4, 4) if op in anywhere else (1.1, 9) if op == "Acosh" else (0.05, 0.9)
     wide = ["f8"] if op in ("Abs", "Neg", "Floor", "Round", "Exp", "Log", "Sqrt", "Tanh") else []
@@ -75,7 +82,9 @@ def biased_gelu(g):
 def clip(g):
     x = g.tensor(g.shape(g.int(0, 4)), g.pick(*NUMBERS, "i1", "u1"))
     low, high = (g.pick(None, g.weight([], x.dtype)) for _ in range(2))
-    return g.pick(Node("Clip", x, low, high), Node("Clip", x.astype("f4"), opset=10, min=-0.5, max=g.pick(None, 0.25)))
+    return g.pick(
+        Node("Clip", x, low, high), Node("Clip", x.astype("f4"), opset=10, min=-0.5, max=g.pick(None, 0.25))
+    )
 
 
 @generator()
@@ -97,7 +106,11 @@ def bits(g):
     shape, dtype, unsigned = g.shape(g.int(0, 3)), g.pick(*INTEGERS), np.dtype(g.pick("u1", "u4", "u8"))
     amounts = g.tensor(g.broadcastable(shape), unsigned, 0, 8 * unsigned.itemsize - 1)
     return g.pick(
-        Node(g.pick("BitwiseAnd", "BitwiseOr", "BitwiseXor"), g.whole_range(shape, dtype), g.whole_range(shape, dtype)),
+        Node(
+            g.pick("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+            g.whole_range(shape, dtype),
+            g.whole_range(shape, dtype),
+        ),
         Node("BitwiseNot", g.whole_range(shape, dtype)),
         Node("BitShift", g.whole_range(shape, unsigned), amounts, direction=g.pick("LEFT", "RIGHT")),
     )
@@ -107,10 +120,14 @@ def bits(g):
 def cast(g):
     source, target = np.dtype(g.pick(*EVERY_TYPE, *INTEGERS)), np.dtype(g.pick(*EVERY_TYPE, *INTEGERS))
     x = g.tensor(g.shape(g.int(0, 3)), source, 0 if target.kind == "u" and source.kind == "f" else -100, 100)
-    return g.pick(Node("Cast", x, to=helper.np_dtype_to_tensor_dtype(target)), Node("CastLike", x, np.zeros(1, target)))
+    return g.pick(
+        Node("Cast", x, to=helper.np_dtype_to_tensor_dtype(target)), Node("CastLike", x, np.zeros(1, target))
+    )
 
 
 @generator()
 def inference_dropout(g):
     x = g.tensor(g.shape(g.int(0, 3)), g.pick(*FLOATS))
-    return Node("Dropout", x, g.pick(None, np.array(0.3, "f4")), g.pick(None, np.array(False)), outputs=g.int(1, 2))
+    return Node(
+        "Dropout", x, g.pick(None, np.array(0.3, "f4")), g.pick(None, np.array(False)), outputs=g.int(1, 2)
+    )

@@ -8,7 +8,9 @@ from .draw import EVERY_TYPE, FLOATS, NUMBERS, generator
 def gather(g):
     data = g.tensor(g.shape(g.int(1, 4)), g.pick(*EVERY_TYPE))
     axis = g.axis(data.ndim)
-    return Node("Gather", data, g.indices(g.shape(g.int(0, 2)), data.shape[axis], g.pick("i4", "i8")), axis=axis)
+    return Node(
+        "Gather", data, g.indices(g.shape(g.int(0, 2)), data.shape[axis], g.pick("i4", "i8")), axis=axis
+    )
 
 
 @generator()
@@ -24,7 +26,9 @@ def gather_nd(g):
     data = g.tensor(g.shape(g.int(1, 4), 1), g.pick(*EVERY_TYPE))
     shared = g.int(0, data.ndim - 1)
     lead = [*data.shape[:shared], *g.shape(g.int(0, 2))]
-    indices = np.stack([g.indices(lead, length) for length in data.shape[shared : g.int(shared + 1, data.ndim)]], -1)
+    indices = np.stack(
+        [g.indices(lead, length) for length in data.shape[shared : g.int(shared + 1, data.ndim)]], -1
+    )
     return Node("GatherND", data, indices, batch_dims=shared)
 
 
@@ -32,7 +36,12 @@ def scattered(g):
     """A reduction, and a way to draw values that it keeps in range."""
     dtype = g.pick("f4", "f8", "i4", "i8", "i8", "i1")
     reduction = g.pick("none", "add", "max", "min", *(["mul"] if dtype != "i8" else []))
-    return reduction, lambda shape: g.tensor(shape, dtype, -(2**59), 2**59) if dtype == "i8" else g.tensor(shape, dtype, -2, 2)
+    return (
+        reduction,
+        lambda shape: (
+            g.tensor(shape, dtype, -(2**59), 2**59) if dtype == "i8" else g.tensor(shape, dtype, -2, 2)
+        ),
+    )
 
 
 @generator()
@@ -60,14 +69,27 @@ def tensor_scatter(g):
     count = g.free(1, capacity)
     starts = g.tensor([batch], "i8", 0, 20 if circular else capacity - count)
     cache, update = g.tensor([batch, heads, capacity, width]), g.tensor([batch, heads, count, width])
-    return Node("TensorScatter", cache, update, g.pick(None, starts), opset=24, mode="circular" if circular else "linear")
+    return Node(
+        "TensorScatter",
+        cache,
+        update,
+        g.pick(None, starts),
+        opset=24,
+        mode="circular" if circular else "linear",
+    )
 
 
 @generator()
 def reductions(g):
-    op = g.pick(*(f"Reduce{it}" for it in "Sum Mean Prod Max Min L1 L2 SumSquare LogSum LogSumExp".split()))
+    op = g.pick(*(f"Reduce{it}" for it in ["Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]))
     dtype = g.pick(*(FLOATS if "Log" in op else NUMBERS))
-    low, high = (0.5, 1.5) if op == "ReduceLogSum" or (op == "ReduceProd" and dtype[0] == "f") else (-1, 1) if op == "ReduceProd" else (-9, 9)
+    low, high = (
+        (0.5, 1.5)
+        if op == "ReduceLogSum" or (op == "ReduceProd" and dtype[0] == "f")
+        else (-1, 1)
+        if op == "ReduceProd"
+        else (-9, 9)
+    )
     x = g.tensor(g.shape(g.int(1, 4), int(dtype[0] == "i" or op == "ReduceMean")), dtype, low, high)
     # The CPU provider overlooks negative axes when its input is empty.
     axes, keep, fed = g.axes(x.ndim), g.flag(), g.flag()
@@ -102,13 +124,18 @@ def filters(g):
     return g.pick(
         Node("NonZero", x.astype(g.pick(x.dtype, "?"))),
         Node("Compress", x, g.tensor([g.dim()], "?"), axis=axis),
-        Node("Unique", x if x.size else np.ones([2] * x.ndim, x.dtype), axis=axis, sorted=g.flag(), outputs=4),
+        Node(
+            "Unique", x if x.size else np.ones([2] * x.ndim, x.dtype), axis=axis, sorted=g.flag(), outputs=4
+        ),
     )
 
 
 @generator()
 def non_max_suppression(g):
     batch, classes, count = g.dim(1, 2), g.dim(1, 3), g.dim(0, 20)
-    boxes, scores = g.tensor([batch, count, 4], low=0, high=4), g.tensor([batch, classes, count], low=0, high=1)
+    boxes, scores = (
+        g.tensor([batch, count, 4], low=0, high=4),
+        g.tensor([batch, classes, count], low=0, high=1),
+    )
     settings = i64([g.free(0, 9)]), f32([g.pick(0.0, 0.2, 0.6)]), g.pick(None, f32([0.4]))
     return Node("NonMaxSuppression", boxes, scores, *settings, center_point_box=g.flag())

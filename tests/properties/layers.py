@@ -18,23 +18,47 @@ def gemm(g):
     (m, k, n), dtype, turn_a, turn_b = g.shape(3, 1), g.pick(*FLOATS), g.flag(), g.flag()
     a, b = g.tensor([k, m] if turn_a else [m, k], dtype), g.tensor([n, k] if turn_b else [k, n], dtype)
     common = {"transA": turn_a, "transB": turn_b, "alpha": g.pick(1.0, 0.5)}
-    plain = Node("Gemm", a, b, g.pick(None, g.tensor(g.broadcastable([m, n]), dtype)), beta=g.pick(1.0, 0.0, -2.0), **common)
+    plain = Node(
+        "Gemm",
+        a,
+        b,
+        g.pick(None, g.tensor(g.broadcastable([m, n]), dtype)),
+        beta=g.pick(1.0, 0.0, -2.0),
+        **common,
+    )
     return g.pick(plain, plain, Node("ms.FusedMatMul", a.astype("f4")[None], b.astype("f4"), **common))
 
 
 @generator()
 def fused_matmul_batches(g):
     (m, k, n, batch), first_a, first_b = g.shape(4, 1), g.flag(), g.flag()
-    a, b = g.tensor([m, batch, k] if first_a else [batch, m, k]), g.tensor([k, batch, n] if first_b else [batch, k, n])
+    a, b = (
+        g.tensor([m, batch, k] if first_a else [batch, m, k]),
+        g.tensor([k, batch, n] if first_b else [batch, k, n]),
+    )
     return Node("ms.FusedMatMul", a, b, transBatchA=first_a, transBatchB=first_b)
 
 
 @generator()
 def einsum(g):
-    equation = g.pick("ij,jk->ik", "bhqd,bhkd->bhqk", "ii->i", "ii", "ij->", "...i,...i->...", "i,j", "ij,jk,kl->li", "Ab,bc", "b i j -> j b", "...ij,jk")
+    equation = g.pick(
+        "ij,jk->ik",
+        "bhqd,bhkd->bhqk",
+        "ii->i",
+        "ii",
+        "ij->",
+        "...i,...i->...",
+        "i,j",
+        "ij,jk,kl->li",
+        "Ab,bc",
+        "b i j -> j b",
+        "...ij,jk",
+    )
     sizes, dtype = {label: g.dim(1, 4) for label in "Abcdhijklq*"}, g.pick("f4", "f8")
     terms = equation.replace(" ", "").replace("...", "**").split("->")[0].split(",")
-    return Node("Einsum", *(g.tensor([sizes[label] for label in term], dtype) for term in terms), equation=equation)
+    return Node(
+        "Einsum", *(g.tensor([sizes[label] for label in term], dtype) for term in terms), equation=equation
+    )
 
 
 @generator()
@@ -58,9 +82,20 @@ NORM_TOLERANCE = 2e-4
 def layer_norm(g):
     x = g.tensor([*g.shape(g.int(0, 2), 1), g.dim(3, 9)], g.pick("f4", "f4", "f2"))
     axis, epsilon = g.axis(x.ndim), g.pick(None, 0.1)
-    scale, bias = (g.tensor(g.pick(x.shape[axis:], x.shape[axis:], g.broadcastable(x.shape[axis:])), x.dtype) for _ in range(2))
+    scale, bias = (
+        g.tensor(g.pick(x.shape[axis:], x.shape[axis:], g.broadcastable(x.shape[axis:])), x.dtype)
+        for _ in range(2)
+    )
     return g.pick(
-        Node("LayerNormalization", x, scale, g.pick(None, bias), axis=axis, epsilon=epsilon, outputs=g.pick(1, 3)),
+        Node(
+            "LayerNormalization",
+            x,
+            scale,
+            g.pick(None, bias),
+            axis=axis,
+            epsilon=epsilon,
+            outputs=g.pick(1, 3),
+        ),
         Node("RMSNormalization", x, scale, axis=axis, epsilon=epsilon, opset=23),
         Node("SimplifiedLayerNormalization", x, scale, axis=axis, epsilon=epsilon),
     )
@@ -77,12 +112,16 @@ def channel_norms(g):
     image = g.tensor([g.dim(1), *g.shape(3, 2)])
     return g.pick(
         Node("BatchNormalization", *batch, opset=g.pick(7, 9)),
-        Node("BatchNormalization", *batch, training_mode=training, momentum=0.7, outputs=3 if training else 1),
+        Node(
+            "BatchNormalization", *batch, training_mode=training, momentum=0.7, outputs=3 if training else 1
+        ),
         Node("InstanceNormalization", x, scale, bias, epsilon=g.pick(None, 0.1)),
         Node("GroupNormalization", x, scale, bias, num_groups=groups),
         Node("MeanVarianceNormalization", image, axes=g.pick(None, [1, 2, 3])),
         Node("LpNormalization", image * (image > 0), axis=g.axis(4), p=g.int(1, 2)),
-        Node("LRN", image, size=g.pick(1, 3, 5, 11), alpha=0.5, beta=g.pick(None, 0.5), bias=g.pick(None, 2.0)),
+        Node(
+            "LRN", image, size=g.pick(1, 3, 5, 11), alpha=0.5, beta=g.pick(None, 0.5), bias=g.pick(None, 2.0)
+        ),
     )
 
 
@@ -91,9 +130,14 @@ def skip_norm(g):
     width, centred, dtype = g.int(4, 9), g.flag(), g.pick("f4", "f2")
     x = g.tensor([*g.shape(2, 1), width], dtype)
     skip = g.tensor(g.pick(x.shape, x.shape[1:]), dtype)
-    vectors = [g.weight([width], dtype), *(g.pick(None, g.weight([width], dtype)) for _ in range(1 + centred))]
+    vectors = [
+        g.weight([width], dtype),
+        *(g.pick(None, g.weight([width], dtype)) for _ in range(1 + centred)),
+    ]
     op = "ms.SkipLayerNormalization" if centred else "ms.SkipSimplifiedLayerNormalization"
-    return Node(op, x, skip, *vectors, epsilon=g.pick(None, 0.1), outputs=g.pick(1, [True, False, False, True]))
+    return Node(
+        op, x, skip, *vectors, epsilon=g.pick(None, 0.1), outputs=g.pick(1, [True, False, False, True])
+    )
 
 
 @generator(NORM_TOLERANCE)
@@ -104,7 +148,9 @@ def embed_norm(g):
     mask = (np.arange(shape[1]) < g.tensor([shape[0], 1], "i4", 0, shape[1])).astype("i4")
     inputs = [ids, kinds if segments else None, words, place_table, kind_table if segments else None]
     inputs += [Const(g.tensor([width], rng=g.model)) for _ in range(2)]
-    return Node("ms.EmbedLayerNormalization", *inputs, g.pick(None, mask), g.pick(None, places), outputs=g.int(2, 3))
+    return Node(
+        "ms.EmbedLayerNormalization", *inputs, g.pick(None, mask), g.pick(None, places), outputs=g.int(2, 3)
+    )
 
 
 @generator()
@@ -113,24 +159,43 @@ def losses(g):
     scores, labels = g.tensor([batch, classes, *rest]), g.tensor([batch, *rest], "i8", 0, classes - 1)
     inputs = scores, labels, g.pick(None, g.tensor([classes], low=0.5, high=2))
     common = {"reduction": g.pick("mean", "sum", "none"), "ignore_index": g.pick(None, 1)}
-    return g.pick(Node("NegativeLogLikelihoodLoss", *inputs, **common), Node("SoftmaxCrossEntropyLoss", *inputs, outputs=g.int(1, 2), **common))
+    return g.pick(
+        Node("NegativeLogLikelihoodLoss", *inputs, **common),
+        Node("SoftmaxCrossEntropyLoss", *inputs, outputs=g.int(1, 2), **common),
+    )
 
 
 @generator()
 def recurrent(g):
     op, gates, functions = g.pick(("RNN", 1, 1), ("GRU", 3, 2), ("LSTM", 4, 3))
-    direction, hidden, features, (steps, batch) = g.pick("forward", "reverse", "bidirectional"), g.int(1, 4), g.int(1, 3), g.shape(2, 1)
+    direction, hidden, features, (steps, batch) = (
+        g.pick("forward", "reverse", "bidirectional"),
+        g.int(1, 4),
+        g.int(1, 3),
+        g.shape(2, 1),
+    )
     ways = 1 + (direction == "bidirectional")
 
     def maybe(value):
         return g.pick(None, value)
 
-    inputs = [g.tensor([steps, batch, features]), *(g.weight([ways, gates * hidden, n], "f4", -1, 1) for n in (features, hidden))]
-    inputs += [maybe(g.weight([ways, 2 * gates * hidden])), maybe(g.tensor([batch], "i4", 0, steps)), maybe(g.tensor([ways, batch, hidden]))]
+    inputs = [
+        g.tensor([steps, batch, features]),
+        *(g.weight([ways, gates * hidden, n], "f4", -1, 1) for n in (features, hidden)),
+    ]
+    inputs += [
+        maybe(g.weight([ways, 2 * gates * hidden])),
+        maybe(g.tensor([batch], "i4", 0, steps)),
+        maybe(g.tensor([ways, batch, hidden])),
+    ]
     attributes = {"direction": direction, "hidden_size": hidden, "clip": maybe(0.8)}
     if g.flag():
         count = functions * ways
-        attributes |= {"activations": ["HardSigmoid"] * count, "activation_alpha": [0.3] * count, "activation_beta": [0.4] * count}
+        attributes |= {
+            "activations": ["HardSigmoid"] * count,
+            "activation_alpha": [0.3] * count,
+            "activation_beta": [0.4] * count,
+        }
     if op == "GRU":
         attributes["linear_before_reset"] = g.flag()
     if op == "LSTM":
@@ -144,10 +209,16 @@ def recurrent(g):
 def fourier(g):
     rank, inverse, real = g.int(2, 3), g.flag(), g.flag()
     x, axis = g.tensor([*g.shape(rank, 2, 9), 2 - real]), g.int(1, rank - 1)
-    length, common = g.pick(None, i64(g.dim(2, 12))), {"inverse": inverse, "onesided": g.flag() * (real != inverse)}
+    length, common = (
+        g.pick(None, i64(g.dim(2, 12))),
+        {"inverse": inverse, "onesided": g.flag() * (real != inverse)},
+    )
     if inverse and common["onesided"] and length is not None:
         length = i64(2 * x.shape[axis] - g.free(1, 2))
-    return g.pick(Node("DFT", x, length, opset=17, axis=axis, **common), Node("DFT", x, length, g.parameter(axis), **common))
+    return g.pick(
+        Node("DFT", x, length, opset=17, axis=axis, **common),
+        Node("DFT", x, length, g.parameter(axis), **common),
+    )
 
 
 @generator(1e-4)
@@ -159,5 +230,10 @@ def short_time_fourier(g):
 
 @generator()
 def windows(g):
-    mel = Node("MelWeightMatrix", i64(g.dim(1, 12)), i64(g.dim(8, 200)), i64(16000), f32(g.pick(0, 50)), f32(7000))
-    return g.pick(Node(g.pick("HannWindow", "HammingWindow", "BlackmanWindow"), i64(g.dim(2, 40)), periodic=g.flag()), mel)
+    mel = Node(
+        "MelWeightMatrix", i64(g.dim(1, 12)), i64(g.dim(8, 200)), i64(16000), f32(g.pick(0, 50)), f32(7000)
+    )
+    return g.pick(
+        Node(g.pick("HannWindow", "HammingWindow", "BlackmanWindow"), i64(g.dim(2, 40)), periodic=g.flag()),
+        mel,
+    )

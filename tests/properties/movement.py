@@ -82,15 +82,27 @@ def slicing(g):
         return i64([[g.free(-7, 7), g.free(-7, 7), 2**63 - 1, -(2**63)][g.free(0, 3)] for _ in axes])
 
     steps = g.parameter([g.pick(1, 1, 2, -1, -2, 9, -9) for _ in axes])
-    old = Node("Slice", x, opset=9, starts=g.ints(len(axes), -4, 2), ends=g.ints(len(axes), -2, 6), axes=[a % x.ndim for a in axes])
-    return g.pick(*[Node("Slice", x, bounds(), bounds(), g.parameter(axes), g.pick(steps, steps, None))] * 3, old)
+    old = Node(
+        "Slice",
+        x,
+        opset=9,
+        starts=g.ints(len(axes), -4, 2),
+        ends=g.ints(len(axes), -2, 6),
+        axes=[a % x.ndim for a in axes],
+    )
+    return g.pick(
+        *[Node("Slice", x, bounds(), bounds(), g.parameter(axes), g.pick(steps, steps, None))] * 3, old
+    )
 
 
 @generator()
 def repeats(g):
     shape, dtype = g.shape(g.int(0, 4)), g.pick(*EVERY_TYPE)
     x = g.tensor(g.broadcastable(shape), dtype)
-    return g.pick(Node("Expand", x, i64(g.broadcastable(shape))), Node("Tile", g.tensor([2, *shape], dtype), i64(g.shape(len(shape) + 1, most=3))))
+    return g.pick(
+        Node("Expand", x, i64(g.broadcastable(shape))),
+        Node("Tile", g.tensor([2, *shape], dtype), i64(g.shape(len(shape) + 1, most=3))),
+    )
 
 
 @generator()
@@ -99,8 +111,17 @@ def pad(g):
     x = g.tensor(g.shape(rank, 0 if mode == "constant" else 5, 6), g.pick("f4", "f8", "i4", "i8", "u1"))
     axes = g.pick(None, g.axes(rank, 1))
     amounts = [g.free(-1 if x.size and min(x.shape) > 2 else 0, 2) for _ in range(2 * len(axes or x.shape))]
-    new = Node("Pad", x, i64(amounts), g.pick(None, g.weight([], x.dtype)), axes and g.parameter(axes), mode=mode)
-    old = Node("Pad", x.astype("f4"), opset=10, pads=g.ints(2 * rank, 0, 3), value=1.5, mode=mode.replace("wrap", "edge"))
+    new = Node(
+        "Pad", x, i64(amounts), g.pick(None, g.weight([], x.dtype)), axes and g.parameter(axes), mode=mode
+    )
+    old = Node(
+        "Pad",
+        x.astype("f4"),
+        opset=10,
+        pads=g.ints(2 * rank, 0, 3),
+        value=1.5,
+        mode=mode.replace("wrap", "edge"),
+    )
     return g.pick(new, new, old)
 
 
@@ -130,7 +151,9 @@ def triangles(g):
 @generator()
 def generated(g):
     dtype = g.pick("f4", "f8", "i2", "i4", "i8")
-    start, limit, delta = (np.array(it, dtype) for it in (g.free(-9, 9), g.free(-9, 9) * g.pick(1, 300), g.pick(1, 2, -1, -3)))
+    start, limit, delta = (
+        np.array(it, dtype) for it in (g.free(-9, 9), g.free(-9, 9) * g.pick(1, 300), g.pick(1, 2, -1, -3))
+    )
     value = numpy_helper.from_array(g.tensor([1], g.pick(*EVERY_TYPE), rng=g.model))
     filled = Node("ConstantOfShape", i64(g.shape(g.int(0, 4), most=9)), value=g.pick(None, value))
     return g.pick(Node("Range", start, limit, delta), filled)
@@ -139,10 +162,18 @@ def generated(g):
 @generator()
 def one_hot(g):
     indices = g.tensor(g.shape(g.int(1, 3), 1), "i8", -7, 7)
-    return Node("OneHot", indices, i64(g.dim(1)), g.weight([2], g.pick("f4", "i8")), axis=g.axis(indices.ndim + 1))
+    return Node(
+        "OneHot", indices, i64(g.dim(1)), g.weight([2], g.pick("f4", "i8")), axis=g.axis(indices.ndim + 1)
+    )
 
 
 @generator()
 def reverse_sequence(g):
     x, time = g.tensor(g.shape(g.int(2, 4), 1), g.pick(*NUMBERS)), g.flag()
-    return Node("ReverseSequence", x, g.tensor([x.shape[1 - time]], "i8", 1, x.shape[time]), time_axis=time, batch_axis=1 - time)
+    return Node(
+        "ReverseSequence",
+        x,
+        g.tensor([x.shape[1 - time]], "i8", 1, x.shape[time]),
+        time_axis=time,
+        batch_axis=1 - time,
+    )

@@ -22,14 +22,23 @@ def small(g, shape, dtype):
 
 @generator()
 def quantize(g):
-    shape, dtype, form = g.shape(g.int(1, 4), 1, 7), g.pick("i1", "u1", "i2", "u2"), g.pick("tensor", "axis", "block")
+    shape, dtype, form = (
+        g.shape(g.int(1, 4), 1, 7),
+        g.pick("i1", "u1", "i2", "u2"),
+        g.pick("tensor", "axis", "block"),
+    )
     axis, block = g.axis(len(shape)), g.int(2, 4) * (form == "block")
     blocked = list(shape)
     blocked[axis] = -(-shape[axis] // max(block, 1))
-    integers, scale, zero = coded(g, shape, dtype, {"tensor": [], "axis": [shape[axis]], "block": blocked}[form])
+    integers, scale, zero = coded(
+        g, shape, dtype, {"tensor": [], "axis": [shape[axis]], "block": blocked}[form]
+    )
     common = {"axis": axis, "block_size": block}
     x = (g.tensor(shape, "i4", -900, 900) / 128).astype("f4")
-    return g.pick(Node("QuantizeLinear", x, scale, zero, **common), Node("DequantizeLinear", integers, scale, g.pick(None, zero), **common))
+    return g.pick(
+        Node("QuantizeLinear", x, scale, zero, **common),
+        Node("DequantizeLinear", integers, scale, g.pick(None, zero), **common),
+    )
 
 
 @generator()
@@ -42,8 +51,17 @@ def dynamic_quantize(g):
 @generator()
 def integer_matmul(g):
     m, k, n = g.dim(1), g.dim(1, g.pick(9, 700)), g.dim(2)
-    (a, a_scale, a_zero), dtype, columns = coded(g, [*g.shape(g.int(0, 1), 1), m, k], "u1"), g.pick("u1", "i1"), g.pick([], [n])
-    b, b_scale, b_zero, bias = small(g, [k, n], dtype), scales(g, columns), small(g, columns, dtype), g.pick(None, g.tensor([n]))
+    (a, a_scale, a_zero), dtype, columns = (
+        coded(g, [*g.shape(g.int(0, 1), 1), m, k], "u1"),
+        g.pick("u1", "i1"),
+        g.pick([], [n]),
+    )
+    b, b_scale, b_zero, bias = (
+        small(g, [k, n], dtype),
+        scales(g, columns),
+        small(g, columns, dtype),
+        g.pick(None, g.tensor([n])),
+    )
     output = scales(g, [], 0, 2), g.whole_range([], "u1")
     spanning = np.concatenate([a, np.zeros_like(a), np.full_like(a, 255)], -2).astype("f4") - 100
     return g.pick(
@@ -51,7 +69,18 @@ def integer_matmul(g):
         Node("QLinearMatMul", a, a_scale, a_zero, b, b_scale, b_zero, *output),
         Node("ms.MatMulIntegerToFloat", a, b, a_scale, b_scale, a_zero, b_zero, bias),
         Node("ms.DynamicQuantizeMatMul", spanning, b, b_scale, b_zero, bias),
-        Node("ms.QGemm", a.reshape(-1, k), a_scale, a_zero, b.T.copy(), b_scale, b_zero, g.tensor([n], "i4"), *g.pick(output, ()), transB=1),
+        Node(
+            "ms.QGemm",
+            a.reshape(-1, k),
+            a_scale,
+            a_zero,
+            b.T.copy(),
+            b_scale,
+            b_zero,
+            g.tensor([n], "i4"),
+            *g.pick(output, ()),
+            transB=1,
+        ),
     )
 
 
@@ -61,8 +90,17 @@ def integer_conv(g):
     attributes = window(g, rank) | {"group": groups}
     x, x_scale, x_zero = coded(g, [g.dim(1, 2), groups * inputs, *g.shape(rank, 5, 7)], "u1")
     weights, zero = small(g, [filters, inputs, *attributes["kernel_shape"]], "u1"), small(g, [], "u1")
-    rest = scales(g, g.pick([], [filters])), zero, scales(g, [], 0, 2), g.whole_range([], "u1"), g.pick(None, g.tensor([filters], "i4", -999, 999))
-    return g.pick(Node("ConvInteger", x, weights, x_zero, zero, **attributes), Node("QLinearConv", x, x_scale, x_zero, weights, *rest, **attributes))
+    rest = (
+        scales(g, g.pick([], [filters])),
+        zero,
+        scales(g, [], 0, 2),
+        g.whole_range([], "u1"),
+        g.pick(None, g.tensor([filters], "i4", -999, 999)),
+    )
+    return g.pick(
+        Node("ConvInteger", x, weights, x_zero, zero, **attributes),
+        Node("QLinearConv", x, x_scale, x_zero, weights, *rest, **attributes),
+    )
 
 
 @generator()

@@ -19,11 +19,29 @@ def window(g, rank, dilated=True, most=3):
 def conv(g):
     rank, groups, dtype = g.int(1, 3), g.int(1, 3), g.pick("f4", "f4", "f2")
     attributes, inputs, filters = window(g, rank), g.int(1, 3), groups * g.int(1, 3)
-    x, bias = g.tensor([g.dim(0, 2), groups * inputs, *g.shape(rank, 5, 8)], dtype), g.pick(None, g.weight([filters], dtype))
+    x, bias = (
+        g.tensor([g.dim(0, 2), groups * inputs, *g.shape(rank, 5, 8)], dtype),
+        g.pick(None, g.weight([filters], dtype)),
+    )
     weights = g.weight([filters, inputs, *attributes["kernel_shape"]], dtype)
     if dtype == "f4" and g.flag():
-        name, parameters = g.pick(("Relu", None), ("Sigmoid", None), ("LeakyRelu", [0.1]), ("Clip", [-1.0, 0.5]), ("HardSigmoid", [0.2, 0.4]))
-        return Node("ms.FusedConv", x, weights, bias, group=groups, activation=name, activation_params=parameters, **attributes)
+        name, parameters = g.pick(
+            ("Relu", None),
+            ("Sigmoid", None),
+            ("LeakyRelu", [0.1]),
+            ("Clip", [-1.0, 0.5]),
+            ("HardSigmoid", [0.2, 0.4]),
+        )
+        return Node(
+            "ms.FusedConv",
+            x,
+            weights,
+            bias,
+            group=groups,
+            activation=name,
+            activation_params=parameters,
+            **attributes,
+        )
     return Node("Conv", x, weights, bias, group=groups, **attributes)
 
 
@@ -34,9 +52,16 @@ def conv_transpose(g):
     dims, strides = g.ints(rank, 3, 4) if sized else g.shape(rank, 3, 5), attributes["strides"] or [1] * rank
     attributes["output_padding"] = g.pick(None, [g.int(0, stride - 1) for stride in strides])
     if sized:
-        attributes["output_shape"] = [(dim - 1) * s + k - g.int(0, 2) for dim, s, k in zip(dims, strides, attributes["kernel_shape"])]
-    x, weights = g.tensor([g.dim(1, 2), groups * inputs, *dims]), g.weight([groups * inputs, per_group, *attributes["kernel_shape"]])
-    return Node("ConvTranspose", x, weights, g.pick(None, g.weight([groups * per_group])), group=groups, **attributes)
+        attributes["output_shape"] = [
+            (dim - 1) * s + k - g.int(0, 2) for dim, s, k in zip(dims, strides, attributes["kernel_shape"])
+        ]
+    x, weights = (
+        g.tensor([g.dim(1, 2), groups * inputs, *dims]),
+        g.weight([groups * inputs, per_group, *attributes["kernel_shape"]]),
+    )
+    return Node(
+        "ConvTranspose", x, weights, g.pick(None, g.weight([groups * per_group])), group=groups, **attributes
+    )
 
 
 @generator()
@@ -64,8 +89,17 @@ def max_unpool(g):
 
 @generator()
 def columns_to_image(g):
-    image, block, strides, dilations, pads = g.shape(2, 5, 7), g.shape(2, 1, 3), g.ints(2, 1, 2), g.ints(2, 1, 2), g.ints(4, 0, 2)
-    places = [(image[n] + pads[n] + pads[n + 2] - dilations[n] * (block[n] - 1) - 1) // strides[n] + 1 for n in range(2)]
+    image, block, strides, dilations, pads = (
+        g.shape(2, 5, 7),
+        g.shape(2, 1, 3),
+        g.ints(2, 1, 2),
+        g.ints(2, 1, 2),
+        g.ints(4, 0, 2),
+    )
+    places = [
+        (image[n] + pads[n] + pads[n + 2] - dilations[n] * (block[n] - 1) - 1) // strides[n] + 1
+        for n in range(2)
+    ]
     x = g.tensor([g.dim(1, 2), g.dim(1, 2) * int(np.prod(block)), int(np.prod(places))])
     return Node("Col2Im", x, i64(image), i64(block), strides=strides, dilations=dilations, pads=pads)
 
@@ -73,8 +107,12 @@ def columns_to_image(g):
 @generator()
 def resize(g):
     mode = g.pick("nearest", "linear", "cubic")
-    mappings = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_crop_and_resize".split()
-    attributes = {"mode": mode, "coordinate_transformation_mode": g.pick(*mappings), "extrapolation_value": 7.0}
+    mappings = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"]
+    attributes = {
+        "mode": mode,
+        "coordinate_transformation_mode": g.pick(*mappings),
+        "extrapolation_value": 7.0,
+    }
     attributes["nearest_mode"] = g.pick("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     if mode != "nearest":
         attributes["antialias"] = g.flag()
@@ -83,10 +121,16 @@ def resize(g):
     rank = 2 if mode == "cubic" else g.int(2, 3)
     x = g.tensor([*g.shape(2, 1, 2), *g.shape(rank, 3, 8)], g.pick("f4", "u1") if mode == "nearest" else "f4")
     region = f32([*[g.pick(0.1, -0.2)] * rank, *[g.pick(0.83, 1.3)] * rank])
-    scales, sizes = f32([[0.4, 0.5, 0.75, 1.3, 2, 3][g.free(0, 5)] for _ in range(rank)]), i64(g.shape(rank, 1, 12))
+    scales, sizes = (
+        f32([[0.4, 0.5, 0.75, 1.3, 2, 3][g.free(0, 5)] for _ in range(rank)]),
+        i64(g.shape(rank, 1, 12)),
+    )
     attributes["axes"] = list(range(2, 2 + rank))
     policy = g.pick("stretch", "stretch", "not_larger", "not_smaller")
-    return g.pick(Node("Resize", x, region, scales, **attributes), Node("Resize", x, region, None, sizes, keep_aspect_ratio_policy=policy, **attributes))
+    return g.pick(
+        Node("Resize", x, region, scales, **attributes),
+        Node("Resize", x, region, None, sizes, keep_aspect_ratio_policy=policy, **attributes),
+    )
 
 
 @generator()
@@ -97,7 +141,9 @@ def old_resize(g):
         Node("Upsample", x, opset=7, scales=larger, mode=mode),
         Node("Upsample", x, f32(larger), opset=9, mode=mode),
         Node("Resize", x, g.pick(f32(larger), smaller), opset=10, mode=mode),
-        Node("Resize", x, f32([]), f32(larger), opset=11, coordinate_transformation_mode="tf_half_pixel_for_nn"),
+        Node(
+            "Resize", x, f32([]), f32(larger), opset=11, coordinate_transformation_mode="tf_half_pixel_for_nn"
+        ),
     )
 
 
@@ -105,14 +151,29 @@ def old_resize(g):
 def grid_sample(g):
     mode, batch = g.pick("linear", "nearest", "cubic"), g.dim(1, 2)
     rank = 2 if mode == "cubic" else g.int(2, 3)
-    x, grid = g.tensor([batch, g.dim(1, 3), *g.shape(rank, 2)]), g.tensor([batch, *g.shape(rank, 1, 3), rank], low=-1.7, high=1.7)
-    return Node("GridSample", x, grid, mode=mode, padding_mode=g.pick("zeros", "border", "reflection"), align_corners=g.flag())
+    x, grid = (
+        g.tensor([batch, g.dim(1, 3), *g.shape(rank, 2)]),
+        g.tensor([batch, *g.shape(rank, 1, 3), rank], low=-1.7, high=1.7),
+    )
+    return Node(
+        "GridSample",
+        x,
+        grid,
+        mode=mode,
+        padding_mode=g.pick("zeros", "border", "reflection"),
+        align_corners=g.flag(),
+    )
 
 
 @generator()
 def affine_grid(g):
     rank, batch = g.int(2, 3), g.dim(1, 3)
-    return Node("AffineGrid", g.tensor([batch, rank, rank + 1]), i64([batch, 2, *g.shape(rank, 2)]), align_corners=g.flag())
+    return Node(
+        "AffineGrid",
+        g.tensor([batch, rank, rank + 1]),
+        i64([batch, 2, *g.shape(rank, 2)]),
+        align_corners=g.flag(),
+    )
 
 
 @generator()
@@ -120,14 +181,34 @@ def roi_align(g):
     x, count = g.tensor([g.dim(1, 2), g.dim(1, 3), *g.shape(2, 3, 9)]), g.dim()
     corner = g.tensor([count, 2], low=-2, high=6)
     regions = np.concatenate([corner, corner + g.tensor([count, 2], low=0.1, high=6)], 1)
-    sizes = {"output_height": g.int(1, 3), "output_width": g.int(1, 3), "sampling_ratio": g.int(0, 2), "spatial_scale": g.pick(1.0, 0.5)}
+    sizes = {
+        "output_height": g.int(1, 3),
+        "output_width": g.int(1, 3),
+        "sampling_ratio": g.int(0, 2),
+        "spatial_scale": g.pick(1.0, 0.5),
+    }
     shift = g.pick("half_pixel", "output_half_pixel")
-    return Node("RoiAlign", x, regions, g.tensor([count], "i8", 0, len(x) - 1), opset=21, mode=g.pick("avg", "max"), coordinate_transformation_mode=shift, **sizes)
+    return Node(
+        "RoiAlign",
+        x,
+        regions,
+        g.tensor([count], "i8", 0, len(x) - 1),
+        opset=21,
+        mode=g.pick("avg", "max"),
+        coordinate_transformation_mode=shift,
+        **sizes,
+    )
 
 
 @generator()
 def deform_conv(g):
-    groups, offset_groups, kernel, strides, pads = g.int(1, 2), g.int(1, 2), g.ints(2, 1, 3), g.ints(2, 1, 2), g.ints(4, 0, 1)
+    groups, offset_groups, kernel, strides, pads = (
+        g.int(1, 2),
+        g.int(1, 2),
+        g.ints(2, 1, 3),
+        g.ints(2, 1, 2),
+        g.ints(4, 0, 1),
+    )
     x = g.tensor([g.dim(1, 2), 4, *g.shape(2, 3)])
     output = [(x.shape[2 + n] + pads[n] + pads[n + 2] - kernel[n]) // strides[n] + 1 for n in range(2)]
     offsets, mask = (g.tensor([len(x), offset_groups * kernel[0] * kernel[1] * n, *output]) for n in (2, 1))

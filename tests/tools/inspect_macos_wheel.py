@@ -23,16 +23,20 @@ def findings(wheel: Path, package: Path) -> dict[str, bool]:
     ours, runtime = package / "libort_mlx.dylib", package / "ort_mlx.libs"
     mlx, commands = runtime / "libmlx_ort.dylib", output("llvm-otool", "-l", ours)
     from_mlx = {name for name in symbols(ours, "--undefined-only") if "mlx" in name}
-    needed = re.findall(r"cmd LC_LOAD_DYLIB\s+cmdsize \d+\s+name (\S+)", commands + output("llvm-otool", "-l", mlx))
+    needed = re.findall(
+        r"cmd LC_LOAD_DYLIB\s+cmdsize \d+\s+name (\S+)", commands + output("llvm-otool", "-l", mlx)
+    )
     exported = symbols(ours, "--defined-only", "-g")
     return {
         "the tag is py3-none-macosx_14_0_arm64": wheel.stem.endswith("py3-none-macosx_14_0_arm64"),
         "it needs no more than macOS 14": float(re.findall(r"minos (\d+\.\d+)", commands)[0]) <= 14,
-        f"all {len(from_mlx)} MLX symbols resolve": bool(from_mlx) and from_mlx <= symbols(mlx, "--defined-only", "-g"),
+        f"all {len(from_mlx)} MLX symbols resolve": bool(from_mlx)
+        and from_mlx <= symbols(mlx, "--defined-only", "-g"),
         "it links the private MLX": PRIVATE_MLX in needed and PRIVATE_MLX in output("llvm-otool", "-D", mlx),
         "it looks for MLX beside itself": "path @loader_path/ort_mlx.libs " in commands,
         "every library is the system's or in the wheel": all(
-            name.startswith(("/usr/lib/", "/System/")) or (runtime / Path(name).name).is_file() for name in needed
+            name.startswith(("/usr/lib/", "/System/")) or (runtime / Path(name).name).is_file()
+            for name in needed
         ),
         "it exports its entry points": exported >= EXPORTS,
         # zig's linker ignores rustc's list of exports, so the exact set is checked on Linux only.
