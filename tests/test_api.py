@@ -74,7 +74,8 @@ def test_selecting_by_name_after_registering_twice():
 
 def test_a_registration_under_another_name_is_reused():
     code = """ort.register_execution_provider_library("mine", ort_mlx.get_library_path())
-print(ort_mlx.session(model).get_providers()[0], [it.ep_name for it in ort.get_ep_devices()].count(ort_mlx.get_ep_name()))"""
+print(ort_mlx.session(model).get_providers()[0])
+print([it.ep_name for it in ort.get_ep_devices()].count(ort_mlx.get_ep_name()))"""
     assert in_new_process(code).stdout.split() == [NAME, "1"]
 
 

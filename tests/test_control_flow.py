@@ -67,7 +67,8 @@ def test_a_branch_on_a_shape_can_give_a_shape():
 def test_a_loop_may_grow_its_state_and_use_its_counter_as_a_size():
     model = parse(
         """g (int64 turns, float[N] x) => (float[?] grown, float[?] picked) <int64[1] start = {0}> {
-            grown, picked = Loop(turns, "", x) <body = b (int64 i, bool go, float[?] v) => (bool again, float[?] next, float one) {
+            grown, picked = Loop(turns, "", x) <body = b (int64 i, bool go, float[?] v)
+                => (bool again, float[?] next, float one) {
                 again = Identity(go) end = Unsqueeze(i, start) head = Slice(x, start, end)
                 next = Concat <axis = 0> (v, head) one = Gather(x, i) }> }"""
     )
@@ -86,7 +87,8 @@ def test_nested_loops_with_more_turns_than_one_block_of_outputs():
         """g (int64 rows, int64 columns) => (int64[?,?] table) {
             table = Loop(rows, "") <body = a (int64 i, bool go) => (bool again, int64[?] row) {
                 again = Identity(go)
-                row = Loop(columns, "") <body = b (int64 j, bool on) => (bool more, int64 cell) { more = Identity(on) cell = Sub(j, i) }> }> }"""
+                row = Loop(columns, "") <body = b (int64 j, bool on) => (bool more, int64 cell) {
+                    more = Identity(on) cell = Sub(j, i) }> }> }"""
     )
     check_whole(model, {"rows": i64(3), "columns": i64(2)}, {"rows": i64(1), "columns": i64(1030)})
 
@@ -102,7 +104,8 @@ def test_nested_loops_with_more_turns_than_one_block_of_outputs():
 def test_scan(attributes):
     model = parse(
         f"""g (float[3] first, float[3,3] x) => (float[3] last, float[3,3] all) {{
-            last, all = Scan(first, x) <num_scan_inputs = 1, {attributes} body = b (float[3] s, float[3] row) => (float[3] next, float[3] out) {{
+            last, all = Scan(first, x) <num_scan_inputs = 1, {attributes}
+                body = b (float[3] s, float[3] row) => (float[3] next, float[3] out) {{
                 scaled = Mul(s, first) next = Add(scaled, row) out = Neg(next) }}> }}"""
     )
     check_whole(model, {"first": normal(3), "x": normal(3, 3)})
@@ -110,10 +113,13 @@ def test_scan(attributes):
 
 def test_a_list_built_in_a_loop():
     model = parse(
-        """g (float[N,2] x) => (float[?,2] joined, float[?,2] stacked, float[2] second_last) <int64 back = {-2}, int64 front = {0}> {
+        """g (float[N,2] x) => (float[?,2] joined, float[?,2] stacked, float[2] second_last)
+            <int64 back = {-2}, int64 front = {0}> {
             rows = SplitToSequence <keepdims = 0> (x) count = SequenceLength(rows) none = SequenceEmpty()
-            list = Loop(count, "", none) <body = b (int64 i, bool go, seq(float[2]) l) => (bool again, seq(float[2]) more) {
-                again = Identity(go) row = SequenceAt(rows, i) bent = Tanh(row) more = SequenceInsert(l, bent, front) }>
+            list = Loop(count, "", none) <body = b (int64 i, bool go, seq(float[2]) l)
+                => (bool again, seq(float[2]) more) {
+                again = Identity(go) row = SequenceAt(rows, i) bent = Tanh(row)
+                more = SequenceInsert(l, bent, front) }>
             second_last = SequenceAt(list, back) shorter = SequenceErase(list)
             stacked = ConcatFromSequence <axis = 0, new_axis = 1> (shorter)
             pair = SequenceConstruct(x, stacked) joined = ConcatFromSequence <axis = 0> (pair) }"""
@@ -130,7 +136,8 @@ def test_a_position_outside_a_sequence_is_an_error():
 
 def test_a_sequence_that_leaves_the_graph_stays_on_the_cpu():
     model = parse(
-        "g (float[4,4] x) => (seq(float[?,4]) parts) <int64 size = {3}> { h = MatMul(x, x) parts = SplitToSequence(h, size) }"
+        """g (float[4,4] x) => (seq(float[?,4]) parts) <int64 size = {3}> {
+            h = MatMul(x, x) parts = SplitToSequence(h, size) }"""
     )
     session, feed = with_fallback(model), {"x": normal(4, 4)}
     assert placement(session) == ([["MatMul"]], ["SplitToSequence"])

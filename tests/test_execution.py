@@ -44,7 +44,8 @@ def test_the_least_recently_used_signature_goes_first(capfd):
 def test_shape_arithmetic_cuts_no_stage(capfd):
     model = parse(
         """g (float[A,B,C] x, int64[1] k) => (y) <int64[1] first = {0}, int64[1] rest = {-1}> {
-            r = Relu(x) dims = Shape(r) lead = Slice(dims, first, rest) rows = ReduceProd(lead) parts = Mul(rows, k)
+            r = Relu(x) dims = Shape(r) lead = Slice(dims, first, rest)
+            rows = ReduceProd(lead) parts = Mul(rows, k)
             real = Cast <to = 1> (parts) whole = Ceil(real) count = Cast <to = 7> (whole)
             target = Concat <axis = 0> (count, rest) y = Reshape(r, target) }"""
     )
@@ -96,7 +97,8 @@ def test_an_attribute_stays_exact_in_a_fused_kernel():
 
 def test_float64_runs_beside_float32_at_full_precision():
     model = parse(
-        "g (float[N] x) => (wide, y) { r = Relu(x) d = Cast <to = 11> (r) wide = Exp(d) n = Cast <to = 1> (wide) y = Add(n, x) }"
+        """g (float[N] x) => (wide, y) {
+            r = Relu(x) d = Cast <to = 11> (r) wide = Exp(d) n = Cast <to = 1> (wide) y = Add(n, x) }"""
     )
     check(model, {"x": normal(50)})
 

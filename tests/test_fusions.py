@@ -100,10 +100,13 @@ GUARDED = "w = Softmax <axis = -1> (m) n = IsNaN(w) g = Where(n, zero, w) y = Ma
 ATTENTION = [
     f"m = MatMul(q, k) {SOFTMAX}",
     f"p = MatMul(q, k) s = Div(p, three) b = Where(keep, zero, lowest) m = Add(s, b) {SOFTMAX}",
-    f"a = Mul(q, scale) c = Mul(half, k) s = MatMul(a, c) b = Where(keep, zero, minus_infinity) m = Add(b, s) {GUARDED}",
+    "a = Mul(q, scale) c = Mul(half, k) s = MatMul(a, c) "
+    f"b = Where(keep, zero, minus_infinity) m = Add(b, s) {GUARDED}",
     f"p = MatMul(q, k) s = Mul(p, scale) m = Where(keep, s, lowest) {SOFTMAX}",
-    f"p = MatMul(q, k) s = Mul(p, scale) drop = Not(keep) f = Where(drop, lowest, s) b = Where(keep, zero, low) m = Add(f, b) {SOFTMAX}",
-    f"dims = Shape <start = 3> (q) d = Cast <to = 1> (dims) r = Sqrt(d) p = MatMul(q, k) m = Div(p, r) {SOFTMAX}",
+    "p = MatMul(q, k) s = Mul(p, scale) drop = Not(keep) f = Where(drop, lowest, s) "
+    f"b = Where(keep, zero, low) m = Add(f, b) {SOFTMAX}",
+    "dims = Shape <start = 3> (q) d = Cast <to = 1> (dims) r = Sqrt(d) "
+    f"p = MatMul(q, k) m = Div(p, r) {SOFTMAX}",
 ]
 
 

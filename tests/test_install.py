@@ -15,7 +15,8 @@ NEWEST_MLX = "mlx" if sys.platform == "darwin" else "mlx[cpu]"
 # The branches share a weight. Before ONNX Runtime 1.27 each is a partition and the If stays outside.
 RUN_A_MODEL = '''
 import numpy as np, onnx, onnx.parser, onnxruntime as ort, ort_mlx
-model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]> g (bool c, float[N,40] x) => (float[N,40] y) {
+model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
+g (bool c, float[N,40] x) => (float[N,40] y) {
     h = MatMul(x, w)
     y = If(c) <then_branch = a () => (float[N,40] p) { p = MatMul(h, w) },
                else_branch = b () => (float[N,40] q) { t = Tanh(h) q = MatMul(t, w) }> }""")
@@ -93,5 +94,6 @@ def test_an_older_runtime_is_told_the_version_it_needs(version, tmp_path):
         "ort_mlx.register()",
         "ort.register_execution_provider_library('mlx', ort_mlx.get_library_path())",
     ):
-        code = f"import onnxruntime as ort, ort_mlx\ntry:\n    {register}\nexcept Exception as error:\n    print(error)"
+        code = "import onnxruntime as ort, ort_mlx\n"
+        code += f"try:\n    {register}\nexcept Exception as error:\n    print(error)"
         assert f"needs ONNX Runtime 1.24.4 or later, and this is {version}" in environment.run("-c", code)

@@ -1,4 +1,4 @@
-"""Tables of the cases that random draws miss: edge values, declines, bad input and types without a CPU kernel."""
+"""What random draws miss: edge values, declines, bad input and types without a CPU kernel."""
 
 import ml_dtypes
 import numpy as np
@@ -32,7 +32,21 @@ def i32(values):
 RUNS = [
     *(
         Node(op, EDGES)
-        for op in ["Abs", "Neg", "Sign", "Round", "Floor", "Ceil", "Relu", "Erf", "Tanh", "Sigmoid", "Softplus", "IsNaN", "IsInf"]
+        for op in [
+            "Abs",
+            "Neg",
+            "Sign",
+            "Round",
+            "Floor",
+            "Ceil",
+            "Relu",
+            "Erf",
+            "Tanh",
+            "Sigmoid",
+            "Softplus",
+            "IsNaN",
+            "IsInf",
+        ]
     ),
     Node("Max", EDGES, EDGES[::-1].copy()),
     Node("Min", EDGES, Const(f32(NAN))),
@@ -276,7 +290,8 @@ def test_four_bit_values_in_weights_and_between_nodes(dtype, shape):
     model = parse(
         """g (float[A,B] x) => (float[A,B] stored, float[A,B] rounded) {
             stored = DequantizeLinear(weights, scale, zero)
-            [narrow] q = QuantizeLinear(x, scale, zero) [widen] rounded = DequantizeLinear(q, scale, zero) }""",
+            [narrow] q = QuantizeLinear(x, scale, zero)
+            [widen] rounded = DequantizeLinear(q, scale, zero) }""",
         weights=weights,
         zero=zero,
         scale=f32(2.0 ** rng.integers(-3, 0, shape[1:])),

@@ -1,4 +1,4 @@
-"""Random nodes of every op family agree with the CPU provider, on one session through new values and shapes."""
+"""Random nodes of every op family agree with the CPU provider, through new values and shapes."""
 
 import numpy as np
 import pytest

@@ -11,8 +11,32 @@ from harness import check
 
 TOOLS = Path(__file__).parent / "tools"
 CORPUS = Path(os.environ.get("MLX_EP_CORPUS", "~/.cache/mlx-ep-corpus")).expanduser()
-MODELS = ["minilm", "minilm-int8", "minilm-fp16", "minilm-fused", "whisper-encoder", "whisper-decoder", "piper", "silero-vad", "resnet50", "resnet18-qdq", "distilgpt2", "vit-opset23"]
-MODELS += ["ocr-detector", "ocr-reader", "ocr-direction", "yolox", "basic-pitch", "magika", "detr", "t5-encoder", "t5-decoder", "wav2vec2"]
+MODELS = [
+    "minilm",
+    "minilm-int8",
+    "minilm-fp16",
+    "minilm-fused",
+    "whisper-encoder",
+    "whisper-decoder",
+    "piper",
+    "silero-vad",
+    "resnet50",
+    "resnet18-qdq",
+    "distilgpt2",
+    "vit-opset23",
+]
+MODELS += [
+    "ocr-detector",
+    "ocr-reader",
+    "ocr-direction",
+    "yolox",
+    "basic-pitch",
+    "magika",
+    "detr",
+    "t5-encoder",
+    "t5-decoder",
+    "wav2vec2",
+]
 UNSUPPORTED_CASES = ("case_matmulnbits_with_a_partial_block", "case_gqa_right_padded_batch")
 
 

@@ -49,7 +49,23 @@ def power(g):
 
 @generator()
 def math(g):
-    anywhere = ["Abs", "Neg", "Floor", "Ceil", "Round", "Sign", "Exp", "Sinh", "Cosh", "Tanh", "Asinh", "Atan", "Sin", "Cos", "Erf"]
+    anywhere = [
+        "Abs",
+        "Neg",
+        "Floor",
+        "Ceil",
+        "Round",
+        "Sign",
+        "Exp",
+        "Sinh",
+        "Cosh",
+        "Tanh",
+        "Asinh",
+        "Atan",
+        "Sin",
+        "Cos",
+        "Erf",
+    ]
     op = g.pick(*anywhere, "Sqrt", "Reciprocal", "Log", "Tan", "Asin", "Acos", "Atanh", "Acosh")
     low, high = (-4, 4) if op in anywhere else (1.1, 9) if op == "Acosh" else (0.05, 0.9)
     wide = ["f8"] if op in ("Abs", "Neg", "Floor", "Round", "Exp", "Log", "Sqrt", "Tanh") else []

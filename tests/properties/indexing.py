@@ -81,7 +81,12 @@ def tensor_scatter(g):
 
 @generator()
 def reductions(g):
-    op = g.pick(*(f"Reduce{it}" for it in ["Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]))
+    op = g.pick(
+        *(
+            f"Reduce{it}"
+            for it in ["Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
+        )
+    )
     dtype = g.pick(*(FLOATS if "Log" in op else NUMBERS))
     low, high = (
         (0.5, 1.5)

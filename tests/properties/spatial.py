@@ -107,7 +107,14 @@ def columns_to_image(g):
 @generator()
 def resize(g):
     mode = g.pick("nearest", "linear", "cubic")
-    mappings = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"]
+    mappings = [
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+        "tf_crop_and_resize",
+    ]
     attributes = {
         "mode": mode,
         "coordinate_transformation_mode": g.pick(*mappings),
