@@ -37,7 +37,7 @@ MODELS += [
     "t5-decoder",
     "wav2vec2",
 ]
-UNSUPPORTED_CASES = ("case_matmulnbits_with_a_partial_block", "case_gqa_right_padded_batch")
+MODELS += ["smollm2-int4", "smollm2-int4-fp16"]
 
 
 def run_tool(name, *arguments):
@@ -56,9 +56,7 @@ def test_threads_memory_bad_input_and_teardown():
     run_tool("stress.py")
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in dir(field_cases) if name.startswith("case_") and name not in UNSUPPORTED_CASES]
-)
+@pytest.mark.parametrize("name", [name for name in dir(field_cases) if name.startswith("case_")])
 def test_field_case(name):
     model, feeds = getattr(field_cases, name)()
     check(model, *feeds)

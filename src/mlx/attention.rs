@@ -6,7 +6,7 @@ use super::call::build;
 use super::device::{self, Backend};
 use super::guard::{self, AttentionSizes};
 use super::reduction::kernel_dtype;
-use super::{Array, Operand, sys};
+use super::{Array, Operand};
 use crate::error::{Result, ensure};
 use crate::ir::{DType, shape};
 
@@ -67,7 +67,14 @@ impl Array {
 
     /// `self` is the queries. The result for one whose mask is all -inf differs by kernel, so callers who
     /// care replace it.
-    pub fn attend(&self, keys: &Self, values: &Self, scale: f64, mask: &Mask) -> Result<Self> {
+    pub fn attend(
+        &self,
+        keys: &Self,
+        values: &Self,
+        scale: f64,
+        mask: &Mask,
+        sinks: Option<&Self>,
+    ) -> Result<Self> {
         let additive = if let Mask::Additive(mask) = mask { Some(mask) } else { None };
         let sizes = Self::attention_sizes(self, keys, values, additive)?;
         let (scores, value_head) = (shape::splice(self.shape(), 3, &[sizes.keys]), sizes.value_head);
@@ -97,8 +104,9 @@ impl Array {
             Mask::Causal => (c"causal", None),
             Mask::Additive(mask) => (c"array", Some(narrow_mask(mask, wide)?)),
         };
-        let (mask, no_sinks) = (Self::raw_or_unset(mask.as_ref()), sys::mlx_array::default());
-        build!([&q, &k, &v] mlx_fast_scaled_dot_product_attention(q.raw(), k.raw(), v.raw(), scale as f32, mode.as_ptr(), mask, no_sinks, false))?
+        let sinks = sinks.map(|sinks| sinks.reshape(&self.shape()[1..2])?.cast(wide)).transpose()?;
+        let (mask, sinks) = (Self::raw_or_unset(mask.as_ref()), Self::raw_or_unset(sinks.as_ref()));
+        build!([&q, &k, &v] mlx_fast_scaled_dot_product_attention(q.raw(), k.raw(), v.raw(), scale as f32, mode.as_ptr(), mask, sinks, false))?
             .narrow(3, 0, value_head)?
             .cast(self.dtype())
     }

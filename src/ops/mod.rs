@@ -36,6 +36,7 @@ mod scatter;
 mod sequence;
 mod signal;
 mod softmax;
+mod stateful;
 mod window;
 
 use std::collections::HashMap;
@@ -79,6 +80,7 @@ const FAMILIES: &[&[Op]] = &[
     sequence::OPS,
     signal::OPS,
     softmax::OPS,
+    stateful::OPS,
 ];
 
 type Parse = fn(&mut Reader) -> Result<Lowering, Decline>;

@@ -1,12 +1,13 @@
 """Generators of random nodes, one module for each group of op families."""
 
-from . import attention, elementwise, indexing, layers, movement, quantized, spatial
+from . import attention, decoders, elementwise, indexing, layers, movement, quantized, spatial
 from .draw import PROPERTIES, Draw
 
 __all__ = [
     "PROPERTIES",
     "Draw",
     "attention",
+    "decoders",
     "elementwise",
     "indexing",
     "layers",

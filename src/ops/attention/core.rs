@@ -43,6 +43,8 @@ pub struct Attention {
     pub bias: Option<Array>,
     /// The last query sees every key, and each earlier one a key less.
     pub causal: bool,
+    /// For each head, one more logit, which joins only the softmax's denominator.
+    pub sinks: Option<Array>,
     /// Whether a row of the bias can be all -inf. Zeroing such rows costs a pass over the result.
     pub may_hide_every_key: bool,
 }
@@ -66,6 +68,7 @@ impl Attention {
             softcap: 0.0,
             bias: None,
             causal: false,
+            sinks: None,
             may_hide_every_key: false,
         }
     }
@@ -127,7 +130,8 @@ impl Attention {
             None if self.causal && self.queries.shape()[2] > 1 => Mask::Causal,
             None => Mask::None,
         };
-        let result = self.queries.attend(&self.keys, &self.values, self.scale(), &mask)?;
+        let result =
+            self.queries.attend(&self.keys, &self.values, self.scale(), &mask, self.sinks.as_ref())?;
         self.bias
             .filter(|_| self.may_hide_every_key)
             .map_or(Ok(result.clone()), |bias| result.replace(&dead_rows(&bias)?, 0))
@@ -150,13 +154,18 @@ impl Attention {
         } else {
             scaled.div(self.softcap)?.tanh()?.mul(self.softcap)?
         };
-        let (biased, weights) = match &self.bias {
-            None => (capped.clone(), capped.softmax(3)?),
-            Some(bias) => {
-                let biased = capped.add(bias.widen()?)?;
-                (biased.clone(), biased.softmax(3)?.replace(&dead_rows(bias)?, 0)?)
+        let biased = self.bias.as_ref().map_or(Ok(capped.clone()), |bias| capped.add(bias.widen()?))?;
+        let mut weights = match &self.sinks {
+            None => biased.softmax(3)?,
+            Some(sinks) => {
+                let column =
+                    sinks.widen()?.reshape(&[heads, 1, 1])?.broadcast_to(&[batch, heads, queries, 1])?;
+                Array::concat(&[biased.clone(), column], 3)?.softmax(3)?.narrow(3, 0, sizes.keys)?
             }
         };
+        if let Some(bias) = self.bias.as_ref().filter(|_| self.may_hide_every_key) {
+            weights = weights.replace(&dead_rows(bias)?, 0)?;
+        }
         let result =
             ungrouped(grouped(&weights)?.matmul(&self.values.widen()?)?)?.cast(self.queries.dtype())?;
         Ok(Steps { scaled, capped, biased, weights, result })

@@ -75,7 +75,7 @@ impl Spelled {
         if !broadcasts || Array::attention_sizes(&q, &k, &v, mask.as_ref()).is_err() {
             return Ok(None);
         }
-        let mut y = q.attend(&k, &v, scale, &mask.clone().map_or(Mask::None, Mask::Additive))?;
+        let mut y = q.attend(&k, &v, scale, &mask.clone().map_or(Mask::None, Mask::Additive), None)?;
         if let Some(mask) = mask.filter(|_| self.zero_dead_rows) {
             y = y.replace(&dead_rows(&mask)?, 0)?;
         }

@@ -1,5 +1,6 @@
 //! Quantized tensors, and arithmetic on them.
 
+mod blockwise;
 mod elementwise;
 mod linear;
 mod packed;
@@ -30,5 +31,11 @@ pub const OPS: &[Op] = &[
     microsoft("QLinearLeakyRelu", elementwise::leaky_relu),
     microsoft("QLinearGlobalAveragePool", elementwise::global_average_pool),
     microsoft("QLinearConcat", elementwise::concat),
+    microsoft("MatMulNBits", blockwise::matmul).limits(
+        "Blocks of 16, and `g_idx`, are dequantized on each run. No `g_idx` with packed zero points.",
+    ),
+    microsoft("GatherBlockQuantized", blockwise::gather).limits(super::gather::CHECKED),
+    microsoft("MatMulBnb4", blockwise::matmul_with_code_book)
+        .limits("Dequantized on each run. `transB` must be 1."),
     fused("QuantizedLinear", packed::dequantized_product),
 ];
