@@ -59,11 +59,14 @@ def check_outputs(engines: dict[str, Engine], feed: Feed) -> None:
 
 def time_in_turns(engines: dict[str, Engine], feed: Feed, rounds: int, runs: int) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in engines}
-    for _ in range(rounds):
-        for name, engine in engines.items():
+    for turn in range(rounds):
+        # The GPU slows down while it idles, so the two that use it take turns at coming first.
+        for name in (OURS, NATIVE, CPU) if turn % 2 else (NATIVE, OURS, CPU):
+            engine = engines[name]
             time.sleep(PAUSE_SECONDS)
-            engine(feed)
-            for _ in range(runs):
+            for _ in range(1 if name == CPU else WARM_UP_RUNS):
+                engine(feed)
+            for _ in range(max(runs // 10, 1) if name == CPU else runs):
                 start = time.perf_counter()
                 engine(feed)
                 times[name].append((time.perf_counter() - start) * 1e3)
@@ -74,8 +77,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["1x128", "32x128", "32x512"], metavar="BATCHxLENGTH")
     parser.add_argument("--model", help="the ONNX file of Xenova/all-MiniLM-L6-v2; fetched if not given")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--runs", type=int, default=10, help="timed runs of each engine in a round")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--runs", type=int, default=25, help="timed runs in a round; a tenth on the CPU")
     args = parser.parse_args()
     if args.model is None:
         from huggingface_hub import hf_hub_download

@@ -86,7 +86,7 @@ impl<'a> Loader<'a> {
                 Some(match self.fetch(plan, slot, plan.slots[slot].on_host, &mut table)? {
                     // One element goes through `Array::from_host` instead, and an empty tensor never goes to MLX.
                     Value::Host(tensor) if tensor.size() > 1 => {
-                        Value::Both(tensor.clone(), Array::upload(&tensor)?)
+                        Value::Both(tensor.clone(), self.upload(&tensor)?)
                     }
                     other => other,
                 });
@@ -103,7 +103,7 @@ impl<'a> Loader<'a> {
                 Constant::Small(tensor) => tensor.clone().into(),
                 Constant::Weight(id) => match self.shared(origin) {
                     Some(array) => array.into(),
-                    None => self.share(origin, Array::upload(&self.weights.weight(*id)?)?.into()),
+                    None => self.share(origin, self.upload(&self.weights.weight(*id)?)?.into()),
                 },
             });
         }
@@ -147,6 +147,11 @@ impl<'a> Loader<'a> {
             table.values[slot] = Some(self.share(table.origins[slot], result));
         }
         Ok(())
+    }
+
+    fn upload(&self, tensor: &Tensor<impl AsRef<[u8]>>) -> Result<Array> {
+        let array = Array::upload(tensor)?;
+        mlx::run(self.settings.device, || array.to_resident())
     }
 
     fn identify(&mut self, origin: Origin) -> OriginId {

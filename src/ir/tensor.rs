@@ -131,6 +131,19 @@ impl<Bytes: AsRef<[u8]>> Tensor<Bytes> {
         self.numbers().map(|it| it.int().clamp(i64::MIN.into(), i64::MAX.into()) as i64).collect()
     }
 
+    /// The least and greatest element of an integer tensor. It runs on every run's token ids.
+    pub fn extremes(&self) -> Option<(i128, i128)> {
+        fn of<T: Ord + Copy + Into<i128>>(values: impl Iterator<Item = T>) -> Option<(i128, i128)> {
+            let widest = values.map(|value| (value, value)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+            widest.map(|(least, greatest)| (least.into(), greatest.into()))
+        }
+        match self.dtype {
+            DType::I64 => of(self.bytes().as_chunks().0.iter().copied().map(i64::from_le_bytes)),
+            DType::I32 => of(self.bytes().as_chunks().0.iter().copied().map(i32::from_le_bytes)),
+            _ => of(self.numbers().map(Number::int)),
+        }
+    }
+
     pub fn floats(&self) -> Vec<f64> {
         self.numbers().map(Number::float).collect()
     }

@@ -47,6 +47,6 @@ impl Bounds {
     }
 
     pub fn check_all(self, values: &Tensor<impl AsRef<[u8]>>) -> Result<()> {
-        values.numbers().try_for_each(|value| self.check(value.int()))
+        values.extremes().map_or(Ok(()), |(least, greatest)| self.check(greatest).and(self.check(least)))
     }
 }

@@ -160,6 +160,16 @@ impl Array {
         build!(on stream, &[], mlx_arange(0.0, count as f64, 1.0, sys::MLX_INT32))?.cast(dtype)
     }
 
+    /// The same elements, evaluated, in the memory that the device reads fastest. On CUDA an upload lies in
+    /// pages that move to the host whenever it touches a neighbour. Elsewhere there is only one memory.
+    pub fn to_resident(&self) -> Result<Self> {
+        if device::selected()?.backend != device::Backend::Cuda || self.dtype() == DType::F64 {
+            return Ok(self.clone());
+        }
+        let copy = self.or_else(&Self::scalar(true, DType::Bool)?, self)?;
+        evaluate([&copy]).map(|()| copy)
+    }
+
     /// Makes `view` work. The array must be evaluated and come from `contiguous`.
     pub fn expose(&self) -> Result<()> {
         device::selected()?;
