@@ -153,14 +153,13 @@ pub fn parse(graph: &Graph, node: &Node) -> Result<Parsed, Decline> {
 /// As `parse`, and declines the node if any node in its bodies is declined.
 pub fn parse_with_bodies(graph: &Graph, node: &Node) -> Result<Parsed, Decline> {
     let parsed = parse(graph, node)?;
-    for body in &parsed.bodies {
-        // Partitions that were already made in the body have a foreign domain, and are not the cause.
-        let (foreign, known): (Vec<_>, Vec<_>) =
-            body.nodes.iter().partition(|it| matches!(it.domain, Domain::Other(_)));
-        for inner in known.into_iter().chain(foreign) {
-            parse_with_bodies(body, inner)
-                .map_err(|reason| Decline(format!("in its body, {}: {reason}", body.label(inner))))?;
-        }
+    let mut inner: Vec<_> =
+        parsed.bodies.iter().flat_map(|body| body.nodes.iter().map(move |node| (body, node))).collect();
+    // Partitions that were already made in a body have a foreign domain, and are not the cause.
+    inner.sort_by_key(|(_, node)| matches!(node.domain, Domain::Other(_)));
+    for (body, node) in inner {
+        parse_with_bodies(body, node)
+            .map_err(|reason| Decline(format!("in its body, {}: {reason}", body.label(node))))?;
     }
     Ok(parsed)
 }

@@ -180,11 +180,7 @@ impl<'a, 'w> Scope<'a, 'w> {
         let api = self.api;
         // SAFETY: see the type.
         unsafe {
-            let (op, provider) =
-                (text(get!(api, Node_GetOperatorType(raw))?), text(get!(api, Node_GetEpName(raw))?));
             let domain = match text(get!(api, Node_GetDomain(raw))?).as_str() {
-                // A partition that was already compiled is an op named after its provider.
-                _ if !provider.is_empty() && op.starts_with(&provider) => Domain::Other(provider),
                 "" | "ai.onnx" => Domain::Onnx,
                 "com.microsoft" => Domain::Microsoft,
                 other => Domain::Other(other.into()),
@@ -200,7 +196,7 @@ impl<'a, 'w> Scope<'a, 'w> {
             Ok(Node {
                 name: text(get!(api, Node_GetName(raw))?),
                 domain,
-                op,
+                op: text(get!(api, Node_GetOperatorType(raw))?),
                 version: get!(api, Node_GetSinceVersion(raw))?,
                 inputs,
                 outputs: self.values(list!(api, Node_GetNumOutputs, Node_GetOutputs, raw)?)?,
