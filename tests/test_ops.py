@@ -152,7 +152,7 @@ DECLINES = [
     (Node("Cast", normal(2), to=TensorProto.STRING), "output 0 is a string tensor"),
     (Node("Relu", normal(*[1] * 11)), "input 0 has rank 11, supported: at most 10"),
     (
-        Node("MaxRoiPool", normal(1, 1, 4, 4), f32([[0, 0, 0, 3, 3]]), opset=21, pooled_shape=[2, 2]),
+        Node("ms.Inverse", normal(2, 2)),
         "the op is not supported",
     ),
     (Node("Conv", normal(*[2] * 6), normal(*[2] * 6)), "the weights have rank 6, supported: 3 to 5"),
@@ -173,9 +173,9 @@ DECLINES = [
 
 @pytest.mark.parametrize(("node", "reason"), DECLINES, ids=lambda it: repr(it)[:60])
 def test_declines_with_a_reason(node, reason, capfd):
-    session = with_fallback(node.model(), log_level=1)
-    assert placement(session) == ([], [node.op])
-    assert f'declined {node.op} "node": {reason}' in capfd.readouterr().err
+    session, op = with_fallback(node.model(), log_level=1), node.op.removeprefix("ms.")
+    assert placement(session) == ([], [op])
+    assert f'declined {op} "node": {reason}' in capfd.readouterr().err
     assert_same(session.run(None, node.feed()), on_cpu(node.model()).run(None, node.feed()))
 
 

@@ -2,16 +2,18 @@
 
 use super::reduce::descending_order;
 use super::sample::{Image, Tap};
+use super::window::sizes;
 use super::{Op, onnx};
-use crate::error::{Decline, Result, ensure};
+use crate::error::{Decline, Result, bail, ensure};
 use crate::ir::{DType, Tensor, Types, shape};
-use crate::lowering::{Context, HostIn, Lowering, Reader, Value};
+use crate::lowering::{Bounds, Context, HostIn, Lowering, Reader, Value};
 use crate::mlx::Array;
 
 pub const OPS: &[Op] = &[
     onnx("NonMaxSuppression", 10..=11, non_max_suppression)
         .limits("Scores are sorted on the device; the greedy choice runs on the host."),
     onnx("RoiAlign", 10..=22, roi_align).limits("At most 1,024 samples a bin along each axis."),
+    onnx("MaxRoiPool", 1..=22, max_roi_pool),
 ];
 
 /// The low corner, then the high one.
@@ -182,4 +184,55 @@ fn pool_bins(image: &Image, down: &Bins, across: &Bins, average: bool) -> Result
     }
     let (total, samples) = (total.split_axis(3, &[])?, down.samples.mul(&across.samples)?.along(0, 4)?);
     if average { total.div(samples.maximum(1)?) } else { total.or_else(&samples.gt(0)?, 0) }
+}
+
+fn max_roi_pool(node: &mut Reader) -> Result<Lowering, Decline> {
+    let x = node.input(0, Types::FLOAT)?;
+    let (regions, scale, bins) =
+        (node.input_like(1, x)?, node.attr_or("spatial_scale", 1.0)?, sizes(node, "pooled_shape", 1)?);
+    let [height, width] = bins[..] else { bail!("pooled_shape is {bins:?}, expected 2 sizes") };
+    let lowering = Lowering::new(move |cx| {
+        let ([batch, channels, rows, columns], [count, _]) =
+            (shape::dims(&cx.shape(x), "X")?, shape::dims(&cx.shape(regions), "rois")?);
+        shape::expect(&cx.shape(regions), &[count, 5], "rois")?;
+        if count == 0 {
+            return Array::zeros(&[0, channels, height, width], x.dtype).map(Value::from);
+        }
+        let regions = cx.array(regions)?.widen()?;
+        let images = cx.clamped(
+            &regions.select(1, 0)?.cast(DType::I32)?,
+            Bounds { least: 0, greatest: batch - 1, what: "batch index" },
+        )?;
+        let (image, corners) = (Image::new(&cx.channels_last(x)?, images.along(0, 4)?)?, regions.mul(scale)?);
+        // Halves round away from zero.
+        let corners = corners.abs()?.add(0.5)?.floor()?.mul(corners.sign()?)?;
+        // Each bin's first and last pixel along one axis of `[R, height, width, pixel]`, and the most in any.
+        let extents = |column: i64, axis: usize, bins: i64, length: i64| -> Result<(Array, Array, i64)> {
+            let (start, end) =
+                (corners.select(1, column)?.along(0, 4)?, corners.select(1, column + 2)?.along(0, 4)?);
+            let (size, numbers) = (
+                end.sub(&start)?.add(1)?.maximum(1)?.div(bins)?,
+                Array::iota(bins, start.dtype())?.along(axis, 4)?,
+            );
+            let pixel = |offset: Array| offset.add(&start)?.cast(DType::I32)?.clamp(0, length);
+            let (first, last) =
+                (pixel(numbers.mul(&size)?.floor()?)?, pixel(numbers.add(1)?.mul(&size)?.ceil()?)?.sub(1)?);
+            let most = cx.read(&last.sub(&first)?.max_of_all()?)?.ints()[0].max(0) + 1;
+            Ok((first, last, most))
+        };
+        let ((top, bottom, tallest), (left, right, widest)) =
+            (extents(2, 1, height, rows)?, extents(1, 2, width, columns)?);
+        let whole = |index: Array| {
+            Ok::<_, crate::error::Error>(vec![Tap { index, weight: Array::scalar(1, x.dtype.widened())? }])
+        };
+        let across = whole(left.add(Array::iota(widest, DType::I32)?)?.minimum(&right)?)?;
+        let row = |offset: i64| {
+            image.terms(&[whole(top.add(offset)?.minimum(&bottom)?)?, across.clone()])?[0].max(&[3])
+        };
+        let peaks = (1..tallest)
+            .try_fold(row(0)?, |peaks, offset| peaks.maximum(row(offset)?))?
+            .split_axis(3, &[])?;
+        peaks.or_else(&top.le(&bottom)?.and(&left.le(&right)?)?, 0)?.cast(x.dtype).map(Value::ChannelsLast)
+    });
+    Ok(lowering.reads_back().heavy())
 }

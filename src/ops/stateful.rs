@@ -10,14 +10,24 @@ use crate::mlx::Array;
 
 pub const OPS: &[Op] = &[
     microsoft("CausalConvWithState", causal_conv)
-        .limits("One spatial axis, channels first, no dilation or `state_window`."),
+        .limits("Every attribute but `activation` must have its default."),
     microsoft("LinearAttention", linear_attention)
         .limits("No `state_window`. It is unrolled over the tokens."),
 ];
 
 fn causal_conv(node: &mut Reader) -> Result<Lowering, Decline> {
-    for (name, supported) in [("ndim", 1), ("dilation", 1), ("channels_last", 0), ("state_window", 0)] {
-        node.only(name, supported)?;
+    for (name, default) in [("ndim", 1), ("dilation", 1), ("state_channels_last", -1)] {
+        node.only(name, default)?;
+    }
+    for name in [
+        "channels_last",
+        "state_window",
+        "state_length",
+        "state_update_capacity",
+        "input_channels",
+        "input_channel_offset",
+    ] {
+        node.only(name, 0)?;
     }
     let x = node.input(0, Types::FLOAT)?;
     let (weights, bias, state) =

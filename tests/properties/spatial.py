@@ -208,6 +208,19 @@ def roi_align(g):
 
 
 @generator()
+def max_roi_pool(g):
+    x, count = g.tensor([g.dim(1, 2), g.dim(1, 3), *g.shape(2, 3, 9)]), g.dim(1)
+    images, corner = (
+        g.tensor([count, 1], "i4", 0, len(x) - 1).astype("f4"),
+        g.tensor([count, 2], low=-2, high=6),
+    )
+    regions = np.concatenate([images, corner, corner + g.tensor([count, 2], low=0, high=9)], 1)
+    return Node(
+        "MaxRoiPool", x, regions, opset=21, pooled_shape=g.ints(2, 1, 3), spatial_scale=g.pick(1.0, 0.5)
+    )
+
+
+@generator()
 def deform_conv(g):
     groups, offset_groups, kernel, strides, pads = (
         g.int(1, 2),
