@@ -33,6 +33,10 @@ pub struct QuantizedMatrix {
     pub bits: i64,
 }
 
+fn given(value: i64) -> Result<sys::mlx_optional_int> {
+    Ok(sys::mlx_optional_int { value: int(value)?, has_value: true })
+}
+
 impl Array {
     /// The shape of a product as NumPy's `matmul` defines it.
     pub fn product_shape(a: &[i64], b: &[i64]) -> Result<Vec<i64>> {
@@ -79,13 +83,35 @@ impl Array {
         let wide = kernel_dtype(self.dtype())?;
         let (x, scales, biases) =
             (self.with_rank(2)?.cast(wide)?, matrix.scales.cast(wide)?, matrix.biases.cast(wide)?);
-        let given = |value| {
-            Ok::<_, crate::error::Error>(sys::mlx_optional_int { value: int(value)?, has_value: true })
-        };
         let (group, bits, mode) = (given(matrix.group)?, given(matrix.bits)?, c"affine".as_ptr());
         build!([&x] mlx_quantized_matmul(x.raw(), matrix.words.raw(), scales.raw(), biases.raw(), true, group, bits, mode))?
             .cast(self.dtype())?
             .reshape(&result)
+    }
+
+    /// `self @ matrices[chosen].T`, without gathering the matrices. `chosen` is uint32 and in range, its
+    /// shape broadcasts against this array's leading axes, and nothing is empty.
+    pub fn matmul_chosen(&self, matrices: &Self, chosen: &Self) -> Result<Self> {
+        let (wide, turned) = (kernel_dtype(self.dtype())?, matrices.transposed()?);
+        Self::product_shape(self.shape(), &turned.shape()[1..])?;
+        let (x, turned) = (self.cast(wide)?, turned.to_array(self.dtype())?.cast(wide)?);
+        build!([&x, &turned] mlx_gather_mm(x.raw(), turned.raw(), Self::raw_or_unset(None), chosen.raw(), false))?.cast(self.dtype())
+    }
+
+    /// As `matmul_chosen`, for matrices whose arrays have a leading axis. The indices are never declared
+    /// sorted, which is wrong on the M5 for some sizes.
+    pub fn matmul_chosen_quantized(&self, matrices: &QuantizedMatrix, chosen: &Self) -> Result<Self> {
+        let [_, rows, groups] = shape::dims(matrices.scales.shape(), "the scales")?;
+        Self::product_shape(self.shape(), &[groups * matrices.group, rows])?;
+        let wide = kernel_dtype(self.dtype())?;
+        let (x, scales, biases) =
+            (self.cast(wide)?, matrices.scales.cast(wide)?, matrices.biases.cast(wide)?);
+        let (group, bits, every_row) =
+            (given(matrices.group)?, given(matrices.bits)?, Self::raw_or_unset(None));
+        build!([&x, &scales] mlx_gather_qmm(
+            x.raw(), matrices.words.raw(), scales.raw(), biases.raw(), every_row, chosen.raw(), true, group, bits, c"affine".as_ptr(), false
+        ))?
+        .cast(self.dtype())
     }
 
     /// Channels last: `self` is `[N, spatial..., C]` and `weights` is `[M, kernel..., C / groups]`.

@@ -9,6 +9,7 @@ mod control;
 mod conv;
 mod detection;
 mod encoder;
+mod experts;
 mod filter;
 mod fold;
 mod gather;
@@ -56,6 +57,7 @@ const FAMILIES: &[&[Op]] = &[
     conv::OPS,
     detection::OPS,
     encoder::OPS,
+    experts::OPS,
     filter::OPS,
     gather::OPS,
     generate::OPS,

@@ -163,3 +163,49 @@ def linear_attention(g):
         scale=maybe(g, 0.3),
         outputs=2,
     )
+
+
+@generator()
+def mixture_of_experts(g):
+    experts, hidden, inner, activation = (
+        g.int(2, 5),
+        g.pick(64, 128),
+        g.pick(64, 192),
+        g.pick("relu", "gelu", "silu", "identity", "swiglu"),
+    )
+    x = g.tensor([*g.shape(g.int(1, 2), 1), hidden])
+    inputs, shapes = (
+        [x, g.tensor([x.size // hidden, experts])],
+        [(inner * (1 + (activation == "swiglu")), hidden), (hidden, inner)],
+    )
+    attributes = {
+        "k": g.int(1, experts),
+        "activation_type": activation,
+        "normalize_routing_weights": g.flag(),
+    }
+    if activation == "swiglu":
+        attributes |= {
+            "swiglu_fusion": 1,
+            "swiglu_limit": maybe(g, 0.7),
+            "activation_alpha": 1.7,
+            "activation_beta": 1.0,
+        }
+    if g.flag():
+        for rows, columns in shapes:
+            inputs += [
+                g.weight([experts, rows, columns], "f4", -0.1, 0.1),
+                maybe(g, g.weight([experts, rows])),
+            ]
+        return Node("ms.MoE", *inputs, **attributes)
+    bits, block, zeros = g.pick(4, 8), g.pick(None, 32), []
+    for rows, columns in shapes:
+        blocks = [columns // block] if block else []
+        inputs += [Const(g.tensor([experts, rows, columns * bits // 8], "u1", 0, 255, g.model))]
+        inputs += [
+            Const(g.tensor([experts, rows, *blocks], "f4", 0, 0.2 / 2**bits, g.model)),
+            maybe(g, g.weight([experts, rows])),
+        ]
+        zeros += [block and maybe(g, g.weight([experts, rows, blocks[0] * bits // 8], "u1", 0, 255))]
+    return Node(
+        "ms.QMoE", *inputs, None, None, None, *zeros, expert_weight_bits=bits, block_size=block, **attributes
+    )

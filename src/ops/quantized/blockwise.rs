@@ -1,12 +1,12 @@
 //! Weights of a few bits with a scale for each block. They stay packed in memory.
 
 use super::linear::{Granularity, centred};
-use super::packed::unpack;
+use super::packed::{PreparedMatrix, unpack};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::DType::{self, F32, I32, U8, U32};
 use crate::ir::{Types, shape};
 use crate::lowering::{Context, In, Lowering, Reader};
-use crate::mlx::{Array, QuantizedMatrix};
+use crate::mlx::Array;
 
 const PACKED: Types = Types::of(&[U8]);
 const WEIGHTS: usize = 1;
@@ -32,14 +32,14 @@ fn sized(array: &Array, dims: &[i64], what: &str) -> Result<Array> {
 
 /// A matrix of `rows` outputs and `columns` inputs, each row cut into blocks.
 #[derive(Debug, Clone, Copy)]
-struct Layout {
-    rows: i64,
-    columns: i64,
-    block: i64,
-    bits: i64,
+pub struct BlockLayout {
+    pub rows: i64,
+    pub columns: i64,
+    pub block: i64,
+    pub bits: i64,
 }
 
-impl Layout {
+impl BlockLayout {
     fn blocks(self) -> i64 {
         shape::ceil_div(self.columns, self.block)
     }
@@ -50,6 +50,39 @@ impl Layout {
 
     fn scales(self, scales: &Array) -> Result<Array> {
         sized(scales, &[self.rows, self.blocks()], "scales")
+    }
+
+    /// The inputs at these indices as operands of MLX's quantized product. The bytes are already in its
+    /// order, and the block must be a multiple of 32.
+    pub fn prepare(
+        self,
+        node: &mut Reader,
+        weights: usize,
+        scales: usize,
+        zeros: usize,
+        dtype: DType,
+    ) -> Result<PreparedMatrix, Decline> {
+        let (group, floats) = (1 << self.block.trailing_zeros().min(7), Types::of(&[dtype]));
+        let per_group = move |per_block: Array| {
+            let repeated =
+                per_block.insert_axis(2)?.broadcast_to(&[self.rows, self.blocks(), self.block / group])?;
+            repeated.as_matrix(1)?.contiguous()
+        };
+        let parameters =
+            &[(scales, floats), (zeros, floats.or(PACKED))][..1 + usize::from(node.has_input(zeros))];
+        Ok(PreparedMatrix {
+            words: node.prepared(format!("words of {self:?}"), &[(weights, PACKED)], move |it| {
+                self.bytes(&it[0])?.bit_cast(U32)
+            })?,
+            scales: node.prepared(format!("scales of {self:?}"), &parameters[..1], move |it| {
+                per_group(self.scales(&it[0])?)
+            })?,
+            biases: node.prepared(format!("biases of {self:?}"), parameters, move |it| {
+                per_group(self.scales(&it[0])?.widened(|scales| scales.mul(self.zeros(it.get(1))?)?.neg())?)
+            })?,
+            group,
+            bits: self.bits,
+        })
     }
 
     /// float32, `[rows, blocks]`.
@@ -72,7 +105,7 @@ type Product = Box<dyn Fn(&mut Context, &Array) -> Result<Array> + Send + Sync>;
 pub fn matmul(node: &mut Reader) -> Result<Lowering, Decline> {
     node.only("weight_prepacked", 0)?;
     node.ignore("accuracy_level", "it allows less accuracy, and does not demand it");
-    let layout = Layout {
+    let layout = BlockLayout {
         rows: node.positive("N")?,
         columns: node.positive("K")?,
         block: node.positive("block_size")?,
@@ -99,46 +132,14 @@ pub fn matmul(node: &mut Reader) -> Result<Lowering, Decline> {
     Ok(lowering.heavy())
 }
 
-/// The bytes are already in the order of MLX's quantized product, whose groups hold 32 to 128 weights.
-fn on_packed(node: &mut Reader, layout: Layout, x: In) -> Result<Product, Decline> {
-    let (group, floats) = (layout.block.min(128), Types::of(&[x.dtype]));
-    let per_group = move |per_block: Array| {
-        let repeats = layout.block / group;
-        per_block
-            .insert_axis(2)?
-            .broadcast_to(&[layout.rows, layout.blocks(), repeats])?
-            .as_matrix(1)?
-            .contiguous()
-    };
-    let words = node.prepared(format!("words of {layout:?}"), &[(WEIGHTS, PACKED)], move |it| {
-        layout.bytes(&it[0])?.bit_cast(U32)
-    })?;
-    let scales = node.prepared(format!("scales of {layout:?}"), &[(SCALES, floats)], move |it| {
-        per_group(layout.scales(&it[0])?)
-    })?;
-    let parameters = [(SCALES, floats), (ZEROS, floats.or(PACKED))];
-    let biases = node.prepared(
-        format!("biases of {layout:?}"),
-        &parameters[..1 + usize::from(node.has_input(ZEROS))],
-        move |it| {
-            per_group(layout.scales(&it[0])?.widened(|scales| scales.mul(layout.zeros(it.get(1))?)?.neg())?)
-        },
-    )?;
-    Ok(Box::new(move |cx, x| {
-        let matrix = QuantizedMatrix {
-            words: cx.array(words)?,
-            scales: cx.array(scales)?,
-            biases: cx.array(biases)?,
-            group,
-            bits: layout.bits,
-        };
-        x.pad_axis(x.rank() - 1, (0, layout.blocks() * layout.block - layout.columns), 0)?
-            .matmul_quantized(&matrix)
-    }))
+fn on_packed(node: &mut Reader, layout: BlockLayout, x: In) -> Result<Product, Decline> {
+    let matrix = layout.prepare(node, WEIGHTS, SCALES, ZEROS, x.dtype)?;
+    let padding = (0, layout.blocks() * layout.block - layout.columns);
+    Ok(Box::new(move |cx, x| x.pad_axis(x.rank() - 1, padding, 0)?.matmul_quantized(&matrix.get(cx)?)))
 }
 
 /// For blocks that MLX's product cannot express, the matrix is dequantized on each run.
-fn through_floats(node: &mut Reader, layout: Layout, x: In) -> Result<Product, Decline> {
+fn through_floats(node: &mut Reader, layout: BlockLayout, x: In) -> Result<Product, Decline> {
     let (weights, scales) = (node.input(WEIGHTS, PACKED)?, node.input_like(SCALES, x)?);
     let (zeros, block_of_column) = (
         node.optional_input(ZEROS, PACKED.or(Types::of(&[x.dtype])))?,

@@ -6,6 +6,8 @@ mod linear;
 mod packed;
 mod products;
 
+pub use blockwise::BlockLayout;
+
 use super::{Op, fused, microsoft, onnx};
 
 const EXACT: &str = "The integer sums are exact.";

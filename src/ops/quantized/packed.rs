@@ -4,7 +4,7 @@ use super::linear::{BYTES, Granularity};
 use crate::error::{Decline, Result};
 use crate::ir::DType::{self, F32, I32, U8, U32};
 use crate::ir::{Types, shape};
-use crate::lowering::{Lowering, Reader};
+use crate::lowering::{Context, In, Lowering, Reader};
 use crate::mlx::{Array, QuantizedMatrix};
 
 fn shifts(bits: i64, dtype: DType) -> Result<Array> {
@@ -36,6 +36,22 @@ pub fn unpack(bytes: &Array, bits: i64, dtype: DType) -> Result<Array> {
         last,
         &[bytes.shape()[last] * 8 / bits],
     ))
+}
+
+/// The operands that make a `QuantizedMatrix`.
+pub struct PreparedMatrix {
+    pub words: In,
+    pub scales: In,
+    pub biases: In,
+    pub group: i64,
+    pub bits: i64,
+}
+
+impl PreparedMatrix {
+    pub fn get(&self, cx: &Context) -> Result<QuantizedMatrix> {
+        let (words, scales, biases) = (cx.array(self.words)?, cx.array(self.scales)?, cx.array(self.biases)?);
+        Ok(QuantizedMatrix { words, scales, biases, group: self.group, bits: self.bits })
+    }
 }
 
 /// A product with a dequantized constant `[K, N]`, which `fuse` has checked to have scales that MLX's
@@ -74,17 +90,9 @@ pub fn dequantized_product(node: &mut Reader) -> Result<Lowering, Decline> {
             let zero = it.get(1).map_or(Array::scalar(0, F32), |zero| per_group(zero)?.cast(F32))?;
             per_group(&it[0])?.widened(|scales| scales.mul(zero.add(shift)?)?.neg())?.contiguous()
         })?;
+    let matrix = PreparedMatrix { words, scales, biases, group, bits };
     let lowering = Lowering::new(move |cx| {
-        let (x, matrix) = (
-            cx.array(x)?,
-            QuantizedMatrix {
-                words: cx.array(words)?,
-                scales: cx.array(scales)?,
-                biases: cx.array(biases)?,
-                group,
-                bits,
-            },
-        );
+        let (x, matrix) = (cx.array(x)?, matrix.get(cx)?);
         Array::product_shape(x.shape(), &[rows, columns])?;
         let y = x.pad_axis(x.rank() - 1, (0, groups * group - rows), 0)?.matmul_quantized(&matrix)?;
         cx.optional(bias)?.map_or(Ok(y.clone()), |bias| y.add(bias))
