@@ -1,7 +1,7 @@
 //! The provider options that a user can set.
 
 use crate::error::{Result, bail};
-use crate::ir::Node;
+use crate::ir::{DType, Node};
 use crate::mlx::Device;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -13,16 +13,32 @@ pub enum Compile {
     Never,
 }
 
+/// Where the valid rows of a decoder's cache come from.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum KvCache {
+    /// The caller's buffer, on each run.
+    #[default]
+    Host,
+    /// A mirror on the device. The caller promises that only we write to a shared buffer.
+    Device,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Options {
     /// `None` takes the GPU if MLX has one.
     pub device: Option<Device>,
+    /// The type that float32 weights and their products are narrowed to.
+    pub precision: Option<DType>,
+    pub kv_cache: KvCache,
     pub compile: Compile,
     pub cpu_nodes: Vec<String>,
 }
 
 const DEVICES: &[(&str, Option<Device>)] =
     &[("auto", None), ("gpu", Some(Device::Gpu)), ("cpu", Some(Device::Cpu))];
+const PRECISIONS: &[(&str, Option<DType>)] =
+    &[("model", None), ("fp16", Some(DType::F16)), ("bf16", Some(DType::BF16))];
+const KV_CACHES: &[(&str, KvCache)] = &[("host", KvCache::Host), ("device", KvCache::Device)];
 const COMPILE_MODES: &[(&str, Compile)] =
     &[("auto", Compile::Auto), ("always", Compile::Always), ("never", Compile::Never)];
 
@@ -32,12 +48,16 @@ impl Options {
         for (key, value) in entries {
             match key.as_str() {
                 "device" => options.device = choose(key, value, DEVICES)?,
+                "precision" => options.precision = choose(key, value, PRECISIONS)?,
+                "kv_cache" => options.kv_cache = choose(key, value, KV_CACHES)?,
                 "compile" => options.compile = choose(key, value, COMPILE_MODES)?,
                 "cpu_nodes" => {
                     let names = value.split(',').map(str::trim).filter(|name| !name.is_empty());
                     options.cpu_nodes = names.map(String::from).collect();
                 }
-                _ => bail!("unknown provider option \"{key}\", valid options: device, compile, cpu_nodes"),
+                _ => bail!(
+                    "unknown provider option \"{key}\", valid options: device, precision, kv_cache, compile, cpu_nodes"
+                ),
             }
         }
         Ok(options)

@@ -49,7 +49,6 @@ unsafe extern "C" fn compute(
     guard(*api, || {
         // SAFETY: it is this call's context.
         let mut context = unsafe { KernelContext::new(*api, context) };
-        let outputs = program.run(&context.inputs()?)?;
-        program.deliver(&outputs, |index, dtype, tensor| context.write_output(index, dtype, &tensor))
+        program.run(&mut context)
     })
 }

@@ -36,7 +36,9 @@ impl Session {
         if info.rounds_to_tf32 {
             log.write(Level::Warning, "float32 products are rounded to TF32 and differ from the CPU provider's; unset MLX_ENABLE_TF32 to avoid that");
         }
-        Ok(Self { settings: Settings { device, compile: options.compile, log }, options, runtime })
+        let Options { compile, kv_cache, .. } = options;
+        let settings = Settings { device, compile, kv_cache, mirror_budget: info.largest_buffer / 4, log };
+        Ok(Self { settings, options, runtime })
     }
 
     /// The nodes of each partition that we take. It is asked several times, so it changes nothing.

@@ -16,7 +16,7 @@ struct Bodies<'a> {
 impl Program {
     pub(super) fn run_control(&self, index: usize, inputs: Vec<Value>) -> Result<Vec<Value>> {
         let stage = &self.plan.stages[index];
-        let step = &stage.steps[0];
+        let step = stage.first_step();
         let Action::Control(control) = &step.lowering.action else {
             unreachable!("the stage is a control step")
         };
@@ -31,16 +31,18 @@ impl Program {
             operands,
             origins: &step.origins,
             must_fold: false,
+            direct: None,
             checks: &mut Checks::default(),
         };
         let bodies = Bodies { programs: &self.bodies[index], captures, device: self.settings.device };
         let results = control(&context, &bodies)
             .and_then(|results| check_results(step, &self.plan.slots, &results).map(|()| results));
-        let results = step.outputs.iter().zip(results.map_err(|error| error.at(&step.label))?);
-        Ok(results
-            .filter(|(slot, _)| slot.is_some_and(|slot| stage.live_out.contains(&slot)))
-            .map(|it| it.1)
-            .collect())
+        let results = results.map_err(|error| error.at(&step.label))?;
+        let result = |&slot: &usize| {
+            let position = step.outputs.iter().position(|&output| output == Some(slot));
+            position.map(|position| results[position].clone()).ok_or_else(|| missing(slot))
+        };
+        stage.live_out.iter().map(result).collect()
     }
 }
 

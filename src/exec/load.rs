@@ -5,15 +5,16 @@
 
 use std::collections::HashMap;
 
-use super::cache::StageCache;
+use super::mirrors::Mirrors;
 use super::stage::judge_witnesses;
+use super::stretch::Signatures;
 use super::trace::trace_step;
 use super::{Program, Settings, missing, read};
 use crate::error::Result;
 use crate::ir::{Constant, SMALL_TENSOR, Tensor, TensorView, WeightId};
 use crate::lowering::{Checks, Usage, Value};
 use crate::mlx::{self, Array, WeakArray};
-use crate::plan::{Plan, Slot, Step};
+use crate::plan::{Plan, Slot, Stage, Step};
 
 pub trait WeightSource {
     fn weight(&self, id: WeightId) -> Result<TensorView<'_>>;
@@ -51,15 +52,21 @@ impl<'a> Loader<'a> {
         plan.constant_steps.clear();
         let mut bodies = Vec::new();
         for stage in &mut plan.stages {
-            let plans = std::mem::take(&mut stage.steps[0].bodies);
+            let plans = std::mem::take(&mut stage.stretches[0].steps[0].bodies);
             bodies.push(plans.into_iter().map(|body| self.load(body)).collect::<Result<_>>()?);
         }
-        let caches = plan.stages.iter().map(|_| StageCache::new()).collect();
-        Ok(Program { plan, settings: self.settings.clone(), constants, caches, bodies })
+        let signatures = plan
+            .stages
+            .iter()
+            .map(|stage| stage.stretches.iter().map(|_| Signatures::new()).collect())
+            .collect();
+        let caches = plan.slots.iter().filter(|slot| slot.present.is_some()).count();
+        let mirrors = Mirrors::new(caches, self.settings.mirror_budget);
+        Ok(Program { plan, settings: self.settings.clone(), constants, signatures, bodies, mirrors })
     }
 
     fn load_constants(&mut self, plan: &Plan) -> Result<Vec<Option<Value>>> {
-        let run_reads = plan.stages.iter().flat_map(|stage| &stage.steps).flat_map(Step::reads);
+        let run_reads = plan.stages.iter().flat_map(Stage::steps).flat_map(Step::reads);
         let kept: Vec<_> = run_reads
             .chain(plan.outputs.iter().copied())
             .filter(|&slot| plan.slots[slot].is_constant)
@@ -133,7 +140,7 @@ impl<'a> Loader<'a> {
         }
         let results = mlx::run(self.settings.device, || {
             let mut checks = Checks::default();
-            let results = trace_step(step, &plan.slots, operands, &mut checks)?;
+            let results = trace_step(step, &plan.slots, operands, None, &mut checks)?;
             judge_witnesses(
                 &checks.list,
                 checks.witnesses.iter().map(Array::to_readable).collect::<Result<Vec<_>>>()?,
@@ -174,7 +181,7 @@ impl<'a> Loader<'a> {
 /// Evaluates a constant. A small one moves to the host, where shape arithmetic can use it.
 fn settle(value: &Value) -> Result<Value> {
     match value {
-        Value::Host(_) | Value::Both(..) => Ok(value.clone()),
+        Value::Host(_) | Value::Both(..) | Value::Caller(_) => Ok(value.clone()),
         Value::Sequence(items) => Ok(items.iter().map(settle).collect::<Result<Vec<_>>>()?.into()),
         Value::Device(_) | Value::ChannelsLast(_) => {
             let array = value.to_array()?;

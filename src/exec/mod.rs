@@ -1,31 +1,66 @@
 //! Loads a plan's constants and runs it, stage by stage. This is on the caller's thread, which hands the
 //! MLX thread one stage at a time, so that sessions take turns.
 
-mod cache;
+mod caches;
 mod control;
 mod load;
+mod mirrors;
 mod signature;
 mod stage;
+mod stretch;
 mod trace;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use load::WeightSource;
 
+use self::caches::Update;
 use crate::error::{Error, Result};
 use crate::ir::{DType, Tensor, TensorView};
 use crate::log::Log;
-use crate::lowering::Value;
+use crate::lowering::{CallerCache, Value};
 use crate::mlx::{self, Array, Device};
-use crate::options::Compile;
+use crate::options::{Compile, KvCache};
 use crate::plan::{Plan, Slot};
 
 #[derive(Clone)]
 pub struct Settings {
     pub device: Device,
     pub compile: Compile,
+    pub kv_cache: KvCache,
+    /// The bytes that the mirrors of earlier runs may hold.
+    pub mirror_budget: usize,
     pub log: Arc<dyn Log>,
+}
+
+impl Settings {
+    /// MLX's CPU fusion starts a C++ compiler for each kernel, so the CPU fuses only when asked to.
+    fn fuses(&self) -> bool {
+        self.device == Device::Gpu || self.compile == Compile::Always
+    }
+}
+
+/// The memory of one run's inputs and outputs.
+pub trait Caller {
+    fn inputs(&self) -> Result<Vec<TensorView<'_>>>;
+    /// Returns the memory that it filled. `declared` is the output's type in the model.
+    fn write_output(&mut self, index: usize, declared: DType, tensor: &TensorView) -> Result<&[u8]>;
+    /// `shape` is the output's. It may be asked for more than once.
+    fn cache_buffers(&mut self, input: usize, output: usize, shape: &[i64]) -> Result<CacheBuffers<'_>>;
+}
+
+pub struct CacheBuffers<'a> {
+    /// `None` if the caller bound one buffer to both.
+    pub past: Option<Cow<'a, [u8]>>,
+    pub present: &'a mut [u8],
+}
+
+/// What the caller gave to one run.
+struct Fed<'a> {
+    inputs: Vec<TensorView<'a>>,
+    use_mirrors: bool,
 }
 
 /// A plan that is ready to run, from any number of threads at once.
@@ -34,10 +69,11 @@ pub struct Program {
     settings: Settings,
     /// By slot: the constants that runs read.
     constants: Vec<Option<Value>>,
-    /// By stage.
-    caches: Vec<cache::StageCache>,
+    /// By stage and stretch.
+    signatures: Vec<Vec<stretch::Signatures>>,
     /// By stage: the bodies of its control-flow step.
     bodies: Vec<Vec<Program>>,
+    mirrors: mirrors::Mirrors,
 }
 
 /// The values that are live between two stages.
@@ -48,27 +84,41 @@ impl Program {
         load::Loader::new(settings, weights).load(plan)
     }
 
-    /// Runs on the caller's tensors. The outputs do not borrow from them.
-    pub fn run(&self, inputs: &[TensorView]) -> Result<Vec<Value>> {
-        let enter = |(input, &slot): (&TensorView, &Slot)| -> Result<(Slot, Value)> {
-            let on_host = self.plan.slots[slot].on_host;
-            Ok((slot, if on_host { input.to_shared().into() } else { Array::upload(input)?.into() }))
-        };
-        self.run_stages(inputs.iter().zip(&self.plan.inputs).map(enter).collect::<Result<_>>()?, Some(inputs))
-    }
-
-    /// Gives `write` the index, declared type and elements of each output of a run.
-    pub fn deliver(
-        &self,
-        outputs: &[Value],
-        mut write: impl FnMut(usize, DType, TensorView) -> Result<()>,
-    ) -> Result<()> {
+    pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
+        let (mut outputs, mut updates) = self.compute(caller, self.settings.kv_cache == KvCache::Device)?;
+        if self.trusted_a_separate_buffer(caller, &updates)? {
+            (outputs, updates) = self.compute(caller, false)?;
+        }
+        self.deliver_caches(caller, updates)?;
         for (index, (output, &slot)) in outputs.iter().zip(&self.plan.outputs).enumerate() {
-            with_view(output, self.settings.device, |view| {
-                write(index, self.plan.slots[slot].dtype.unwrap_or(view.dtype()), view)
-            })?;
+            if !matches!(output, Value::Caller(_)) {
+                with_view(output, self.settings.device, |view| {
+                    let declared = self.plan.slots[slot].dtype.unwrap_or(view.dtype());
+                    mirrors::forget(&mirrors::addresses(caller.write_output(index, declared, &view)?));
+                    Ok(())
+                })?;
+            }
         }
         Ok(())
+    }
+
+    /// The results do not borrow from the caller's tensors.
+    fn compute(&self, caller: &dyn Caller, use_mirrors: bool) -> Result<(Vec<Value>, Vec<Update>)> {
+        let fed = Fed { inputs: caller.inputs()?, use_mirrors };
+        let enter = |(input, (tensor, &slot)): (usize, (&TensorView, &Slot))| -> Result<(Slot, Value)> {
+            let value = match &self.plan.slots[slot] {
+                info if info.present.is_some() => Value::Caller(
+                    CallerCache { input, dtype: tensor.dtype(), shape: tensor.shape().to_vec() }.into(),
+                ),
+                info if info.on_host => tensor.to_shared().into(),
+                _ => Array::upload(tensor)?.into(),
+            };
+            Ok((slot, value))
+        };
+        self.run_stages(
+            fed.inputs.iter().zip(&self.plan.inputs).enumerate().map(enter).collect::<Result<_>>()?,
+            Some(&fed),
+        )
     }
 
     /// Runs as the body of a control-flow op.
@@ -82,10 +132,12 @@ impl Program {
                 other => Ok((slot, other)),
             }
         };
-        self.run_stages(arguments.into_iter().zip(&self.plan.inputs).map(enter).collect::<Result<_>>()?, None)
+        let frame = arguments.into_iter().zip(&self.plan.inputs).map(enter).collect::<Result<_>>()?;
+        Ok(self.run_stages(frame, None)?.0)
     }
 
-    fn run_stages(&self, mut frame: Frame, fed: Option<&[TensorView]>) -> Result<Vec<Value>> {
+    fn run_stages(&self, mut frame: Frame, fed: Option<&Fed>) -> Result<(Vec<Value>, Vec<Update>)> {
+        let mut all_updates = Vec::new();
         for (index, stage) in self.plan.stages.iter().enumerate() {
             let inputs = stage
                 .live_in
@@ -93,16 +145,17 @@ impl Program {
                 .map(|&slot| self.stage_input(&mut frame, slot))
                 .collect::<Result<Vec<_>>>()?;
             stage.released.iter().for_each(|slot| drop(frame.remove(slot)));
-            let outputs = match stage.is_control() {
-                true => self.run_control(index, inputs)?,
+            let (outputs, updates) = match stage.is_control() {
+                true => (self.run_control(index, inputs)?, Vec::new()),
                 false => self.run_graph(index, inputs, fed)?,
             };
+            all_updates.extend(updates);
             frame.extend(stage.live_out.iter().copied().zip(outputs));
         }
         let output = |&slot: &Slot| {
             self.constants[slot].as_ref().or(frame.get(&slot)).cloned().ok_or_else(|| missing(slot))
         };
-        self.plan.outputs.iter().map(output).collect()
+        Ok((self.plan.outputs.iter().map(output).collect::<Result<_>>()?, all_updates))
     }
 
     fn stage_input(&self, frame: &mut Frame, slot: Slot) -> Result<Value> {

@@ -1,8 +1,10 @@
 //! Splits values into what a compiled graph takes or returns (arrays) and what it is specialised on.
 
+use std::sync::Arc;
+
 use crate::error::{Error, Result};
 use crate::ir::{DType, Tensor};
-use crate::lowering::Value;
+use crate::lowering::{CallerCache, Value};
 use crate::mlx::Array;
 
 /// All of a value but its device data.
@@ -12,6 +14,7 @@ pub enum Outline {
     Host(Tensor),
     Device(DType, Vec<i64>),
     Sequence(Vec<Outline>),
+    Caller(Arc<CallerCache>),
 }
 
 pub type Signature = Vec<Outline>;
@@ -20,6 +23,9 @@ pub type Signature = Vec<Outline>;
 pub fn split(value: &Value, arrays: &mut Vec<Array>) -> Result<Outline> {
     if let Value::Sequence(items) = value {
         return Ok(Outline::Sequence(items.iter().map(|item| split(item, arrays)).collect::<Result<_>>()?));
+    }
+    if let Value::Caller(cache) = value {
+        return Ok(Outline::Caller(cache.clone()));
     }
     if let Some(tensor) = value.host() {
         return Ok(Outline::Host(tensor.clone()));
@@ -40,6 +46,7 @@ pub fn join(outlines: &[Outline], arrays: &mut impl Iterator<Item = Array>) -> R
         Outline::Device(..) => {
             arrays.next().map(Value::from).ok_or_else(|| Error::Internal("an array is missing".into()))
         }
+        Outline::Caller(cache) => Ok(Value::Caller(cache.clone())),
         Outline::Sequence(items) => Ok(join(items, arrays)?.into()),
     };
     outlines.iter().map(value).collect()

@@ -1,39 +1,39 @@
-//! Runs one stage as one MLX graph: built directly the first time, compiled once its signature repeats.
+//! Runs one stage as one MLX graph.
 
 use std::sync::Arc;
 
-use super::cache::Entry;
-use super::signature::{self, Outline, Signature};
-use super::trace::trace_step;
-use super::{Program, missing};
+use super::caches::{StageCaches, Update};
+use super::signature::{self, Outline};
+use super::stretch::{Builder, Way};
+use super::{Fed, Program};
 use crate::error::{Error, Result};
-use crate::ir::TensorView;
 use crate::log::Level;
-use crate::lowering::{Check, Checks, Value};
-use crate::mlx::{self, Array, Compiled, Device};
+use crate::lowering::{Check, Checks, Direct, Value};
+use crate::mlx::{self, Array};
 use crate::options::Compile;
-use crate::plan::{Slot, Stage};
-
-/// What tracing learns besides the arrays. It holds for every run with the same signature.
-#[derive(Default)]
-pub struct Traced {
-    outputs: Vec<Outline>,
-    /// The positions of the arrays that the host will read.
-    exposed: Vec<usize>,
-    checks: Vec<(Arc<str>, Check)>,
-}
+use crate::plan::Stage;
 
 /// One run of one stage, on the MLX thread.
 struct GraphRun<'a> {
     program: &'a Program,
     index: usize,
     stage: &'a Stage,
-    signature: Signature,
-    arrays: Vec<Array>,
-    /// The caller's own tensors, unless this is a body.
-    fed: Option<&'a [TensorView<'a>]>,
+    inputs: Vec<Value>,
+    /// `None` in a body.
+    fed: Option<&'a Fed<'a>>,
+    /// By stretch.
+    ways: Vec<Way>,
     /// Logged afterwards, since only the caller's thread calls ONNX Runtime.
-    notes: &'a mut Vec<(Level, String)>,
+    notes: Vec<(Level, String)>,
+}
+
+/// A stage's lazy graph. It holds no intermediate, so MLX frees each at its last use.
+struct Lazy {
+    outputs: Vec<Outline>,
+    arrays: Vec<Array>,
+    /// The positions of the arrays that the host will read.
+    exposed: Vec<usize>,
+    checks: Checks,
 }
 
 impl Program {
@@ -41,163 +41,103 @@ impl Program {
         &self,
         index: usize,
         inputs: Vec<Value>,
-        fed: Option<&[TensorView]>,
-    ) -> Result<Vec<Value>> {
-        let mut notes = Vec::new();
-        let outputs = mlx::run(self.settings.device, || {
-            let mut arrays = Vec::new();
-            let signature = inputs
-                .into_iter()
-                .map(|input| signature::split(&input, &mut arrays))
-                .collect::<Result<_>>()?;
-            GraphRun {
-                program: self,
-                index,
-                stage: &self.plan.stages[index],
-                signature,
-                arrays,
-                fed,
-                notes: &mut notes,
-            }
-            .run()
-        });
-        notes.iter().for_each(|(level, note)| self.settings.log.write(*level, note));
-        outputs
+        fed: Option<&Fed>,
+    ) -> Result<(Vec<Value>, Vec<Update>)> {
+        let stage = &self.plan.stages[index];
+        let mut run =
+            GraphRun { program: self, index, stage, inputs, fed, ways: Vec::new(), notes: Vec::new() };
+        let results = mlx::run(self.settings.device, || run.run());
+        run.notes.iter().for_each(|(level, note)| self.settings.log.write(*level, note));
+        results
     }
 }
 
 impl GraphRun<'_> {
-    fn run(&mut self) -> Result<Vec<Value>> {
-        let compile = self.program.settings.compile;
-        if compile == Compile::Never || !self.stage.can_compile() {
-            return self.run_directly();
-        }
-        let mut cache = self.program.caches[self.index].lock();
-        let compiled = match cache.get(&self.signature) {
-            Some(Entry::Compiled(graph, traced)) => self.replay(graph, traced),
-            Some(Entry::NeverCompile) => return self.run_directly(),
-            None if compile == Compile::Auto => {
-                cache.put(self.signature.clone(), Entry::SeenOnce);
-                return self.run_directly();
-            }
-            Some(Entry::SeenOnce) | None => self.compile().and_then(|(graph, traced, arrays)| {
-                let outputs = self.finish(&traced, arrays);
-                cache.put(self.signature.clone(), Entry::Compiled(graph, traced));
-                outputs
-            }),
-        };
-        match compiled {
+    fn run(&mut self) -> Result<(Vec<Value>, Vec<Update>)> {
+        let may_compile = self.program.settings.compile != Compile::Never;
+        match self.attempt(may_compile) {
             // Metal refuses, for one, a fused kernel that needs too many buffers.
-            Err(Error::Mlx(cause)) => {
-                let outputs = self.run_directly()?;
-                cache.put(self.signature.clone(), Entry::NeverCompile);
+            Err(Error::Mlx(cause)) if self.ways.iter().any(|&way| way != Way::Built) => {
+                let ways = self.ways.clone();
+                let results = self.attempt(false)?;
+                let suspects = self.program.signatures[self.index].iter().zip(ways);
+                suspects.filter(|it| it.1 != Way::Built).for_each(|it| it.0.never_compile_latest());
                 self.notes.push((
                     Level::Warning,
                     format!("a compiled graph failed, so it runs uncompiled: {cause}"),
                 ));
-                Ok(outputs)
+                Ok(results)
             }
             other => other,
         }
     }
 
-    fn run_directly(&mut self) -> Result<Vec<Value>> {
-        let (traced, arrays) = self.trace(self.arrays.clone())?;
-        self.note("built");
-        self.finish(&traced, arrays)
+    fn attempt(&mut self, may_compile: bool) -> Result<(Vec<Value>, Vec<Update>)> {
+        let caches = StageCaches::new(self.program, self.fed);
+        let Lazy { outputs, arrays, exposed, checks } = self.build(&caches, may_compile)?;
+        for (label, check) in &checks.list {
+            if let (&Check::FedIndices { input, bounds }, Some(fed)) = (check, self.fed) {
+                bounds.check_all(&fed.inputs[input]).map_err(|error| error.at(label))?;
+            }
+        }
+        let witnesses = checks.witnesses.iter().map(Array::contiguous).collect::<Result<Vec<_>>>()?;
+        let updates = caches.into_updates()?;
+        mlx::evaluate(arrays.iter().chain(&witnesses).chain(updates.iter().flat_map(Update::arrays)))?;
+        let for_host = exposed.iter().map(|&position| &arrays[position]).chain(&witnesses);
+        for_host.chain(updates.iter().map(Update::parcel)).try_for_each(Array::expose)?;
+        judge_witnesses(&checks.list, witnesses)?;
+        Ok((signature::join(&outputs, &mut arrays.into_iter())?, updates))
     }
 
-    /// MLX's CPU fusion starts a C++ compiler for each kernel, so the CPU fuses only when asked to.
-    fn fuses(&self) -> bool {
-        let settings = &self.program.settings;
-        !self.stage.uses_float64 && (settings.device == Device::Gpu || settings.compile == Compile::Always)
+    fn build(&mut self, caches: &StageCaches, may_compile: bool) -> Result<Lazy> {
+        let Program { plan, settings, signatures, .. } = self.program;
+        let direct = Direct::new(caches, may_compile && settings.fuses());
+        let mut builder = Builder::new(self.program, Some(&direct), &self.stage.live_in, self.inputs.clone());
+        mlx::take_attention_counts();
+        self.ways = vec![Way::Built; self.stage.stretches.len()];
+        for ((stretch, signatures), way) in
+            self.stage.stretches.iter().zip(&signatures[self.index]).zip(&mut self.ways)
+        {
+            match may_compile && stretch.can_compile {
+                true => builder.add(stretch, signatures, way)?,
+                false => builder.add_directly(stretch)?,
+            }
+        }
+        self.note();
+
+        let (mut outputs, mut arrays, mut exposed) = (Vec::new(), Vec::new(), Vec::new());
+        for &slot in &self.stage.live_out {
+            let outline = signature::split(builder.get(slot)?, &mut arrays)?;
+            let for_host = plan.slots[slot].on_host || (self.fed.is_some() && plan.outputs.contains(&slot));
+            if for_host && matches!(outline, Outline::Device(..)) {
+                let last = arrays.len() - 1;
+                arrays[last] = arrays[last].contiguous()?;
+                exposed.push(last);
+            }
+            outputs.push(outline);
+        }
+        Ok(Lazy { outputs, arrays, exposed, checks: builder.checks })
     }
 
-    fn compile(&mut self) -> Result<(Compiled, Traced, Vec<Array>)> {
-        let (graph, mut learnt) = (Compiled::new(), Traced::default());
-        let arrays = graph.call(&self.arrays, self.fuses(), &mut |inputs| {
-            let arrays;
-            (learnt, arrays) = self.trace(inputs)?;
-            Ok(arrays)
-        })?;
-        self.note("compiled");
-        Ok((graph, learnt, arrays))
-    }
-
-    fn replay(&self, graph: &Compiled, traced: &Traced) -> Result<Vec<Value>> {
-        // MLX traces again only when the user has switched compiling off through its environment variable.
-        let arrays = graph.call(&self.arrays, self.fuses(), &mut |inputs| Ok(self.trace(inputs)?.1))?;
-        self.finish(traced, arrays)
-    }
-
-    fn note(&mut self, how: &str) {
-        let (attention, stages) = (mlx::take_attention_counts(), self.program.plan.stages.len());
+    /// Silent when all that can be compiled was replayed.
+    fn note(&mut self) {
+        let ways = || self.stage.stretches.iter().zip(&self.ways);
+        let steps = |wanted| ways().filter(|it| *it.1 == wanted).map(|it| it.0.steps.len()).sum::<usize>();
+        let (compiled, replayed) = (steps(Way::Compiled), steps(Way::Replayed));
+        if replayed > 0 && ways().all(|(stretch, &way)| way == Way::Replayed || !stretch.can_compile) {
+            return;
+        }
+        let attention = mlx::take_attention_counts();
         let note = format!(
-            "{how} stage {} of {stages}: {} steps, {} attention calls that Metal fuses, {} that it does not",
+            "{} stage {} of {}: {} steps, {} attention calls that Metal fuses, {} that it does not; {replayed} steps were replayed",
+            if compiled > 0 { "compiled" } else { "built" },
             self.index + 1,
-            self.stage.steps.len(),
+            self.program.plan.stages.len(),
+            self.stage.steps().count(),
             attention.fused_on_metal,
             attention.unfused_on_metal,
         );
         self.notes.push((Level::Verbose, note));
-    }
-
-    /// Builds the lazy graph. Its arrays are the live-out values' and then the witnesses. No handle to an
-    /// intermediate outlives this call, so MLX frees each at its last use.
-    fn trace(&self, inputs: Vec<Array>) -> Result<(Traced, Vec<Array>)> {
-        let Program { plan, constants, .. } = self.program;
-        mlx::take_attention_counts();
-        let mut values: Vec<Option<Value>> = vec![None; plan.slots.len()];
-        for (&slot, value) in
-            self.stage.live_in.iter().zip(signature::join(&self.signature, &mut inputs.into_iter())?)
-        {
-            values[slot] = Some(value);
-        }
-        let mut checks = Checks::default();
-        for step in &self.stage.steps {
-            let operand = |slot: Slot| {
-                constants[slot].as_ref().or(values[slot].as_ref()).cloned().ok_or_else(|| missing(slot))
-            };
-            let results = trace_step(
-                step,
-                &plan.slots,
-                step.reads().map(operand).collect::<Result<_>>()?,
-                &mut checks,
-            )?;
-            for (slot, result) in step.outputs.iter().zip(results) {
-                slot.inspect(|&slot| values[slot] = Some(result));
-            }
-        }
-
-        let (mut traced, mut arrays) = (Traced { checks: checks.list, ..Traced::default() }, Vec::new());
-        for &slot in &self.stage.live_out {
-            let outline = signature::split(values[slot].as_ref().ok_or_else(|| missing(slot))?, &mut arrays)?;
-            let for_host = plan.slots[slot].on_host || (self.fed.is_some() && plan.outputs.contains(&slot));
-            if for_host && matches!(outline, Outline::Device(..)) {
-                traced.exposed.push(arrays.len() - 1);
-            }
-            traced.outputs.push(outline);
-        }
-        traced.exposed.extend(arrays.len()..arrays.len() + checks.witnesses.len());
-        arrays.extend(checks.witnesses);
-        for &position in &traced.exposed {
-            arrays[position] = arrays[position].contiguous()?;
-        }
-        Ok((traced, arrays))
-    }
-
-    fn finish(&self, traced: &Traced, arrays: Vec<Array>) -> Result<Vec<Value>> {
-        for (label, check) in &traced.checks {
-            if let (&Check::FedIndices { input, bounds }, Some(fed)) = (check, self.fed) {
-                bounds.check_all(&fed[input]).map_err(|error| error.at(label))?;
-            }
-        }
-        mlx::evaluate(&arrays)?;
-        traced.exposed.iter().try_for_each(|&position| arrays[position].expose())?;
-        let mut arrays = arrays.into_iter();
-        let outputs = signature::join(&traced.outputs, &mut arrays)?;
-        judge_witnesses(&traced.checks, arrays)?;
-        Ok(outputs)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Runs one step's lowering, which adds it to the lazy graph or folds it on the host.
 
 use crate::error::{Error, Result, catch_panic};
-use crate::lowering::{Action, Checks, Context, Value};
+use crate::lowering::{Action, Checks, Context, Direct, Value};
 use crate::plan::{SlotInfo, Step};
 
 /// Returns a value for each of the step's outputs, omitted ones included.
@@ -9,6 +9,7 @@ pub fn trace_step(
     step: &Step,
     slots: &[SlotInfo],
     operands: Vec<Value>,
+    direct: Option<&Direct>,
     checks: &mut Checks,
 ) -> Result<Vec<Value>> {
     let traced = catch_panic(|| {
@@ -27,6 +28,7 @@ pub fn trace_step(
             operands: &operands,
             origins: &step.origins,
             must_fold: step.must_fold,
+            direct,
             checks,
         };
         let mut results = trace(&mut context)?;

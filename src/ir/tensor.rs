@@ -115,6 +115,10 @@ impl<Bytes: AsRef<[u8]>> Tensor<Bytes> {
         self.bytes.as_ref()
     }
 
+    pub fn into_bytes(self) -> Bytes {
+        self.bytes
+    }
+
     pub fn size(&self) -> i64 {
         (self.bytes().len() / self.dtype.size()) as i64
     }
@@ -213,6 +217,9 @@ impl Tensor {
     }
 
     pub fn transpose(&self, order: &[usize]) -> Result<Self> {
+        if order.is_sorted() {
+            return Ok(self.clone());
+        }
         let pick = |of: &[i64]| order.iter().map(|&axis| of[axis]).collect::<Vec<_>>();
         self.strided(&pick(&self.shape), &pick(&shape::strides(&self.shape)), 0)
     }

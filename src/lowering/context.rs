@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::{Bounds, Check, Checks, HostIn, In, Value};
+use super::{Bounds, Check, Checks, Direct, HostIn, In, Value};
 use crate::error::{Error, Result, ensure};
 use crate::ir::{DType, Number, SMALL_TENSOR, Tensor, shape};
 use crate::mlx::Array;
@@ -15,6 +15,8 @@ pub struct Context<'a> {
     pub origins: &'a [Option<usize>],
     /// A later step needs this one's results on the host.
     pub must_fold: bool,
+    /// `None` in a compiled graph and while loading.
+    pub direct: Option<&'a Direct<'a>>,
     pub checks: &'a mut Checks,
 }
 

@@ -2,13 +2,17 @@
 //!
 //! The planner and the executor know ops only through the properties declared here.
 
+mod cache;
 mod check;
 mod context;
+mod direct;
 mod reader;
 mod value;
 
+pub use cache::{CallerCache, CallerCaches, Growth};
 pub use check::{Bounds, Check, Checks};
 pub use context::Context;
+pub use direct::Direct;
 pub use reader::{Body, HostIn, In, Parsed, Reader, Source, Usage};
 pub use value::Value;
 
@@ -45,6 +49,12 @@ pub struct Properties {
     pub expands: bool,
     /// Enough work to pay for crossing to the device.
     pub heavy: bool,
+    /// Its host operands change on each run of a decoder, so it is never compiled.
+    pub varies: bool,
+    /// It joins operands, as a decoder does to lengthen its cache.
+    pub lengthens: bool,
+    /// Its result is much smaller than its operand, so an input that only such steps read can stay on the host.
+    pub condenses: bool,
 }
 
 /// What a control-flow op can ask of the executor.
@@ -85,5 +95,15 @@ impl Lowering {
         Self { action: Action::Control(Box::new(run)), properties: Properties::default() }.heavy()
     }
 
-    property_setters!(folds, elementwise, rearranges, reads_back, expands, heavy);
+    property_setters!(
+        folds,
+        elementwise,
+        rearranges,
+        reads_back,
+        expands,
+        heavy,
+        varies,
+        lengthens,
+        condenses
+    );
 }

@@ -28,6 +28,10 @@ pub enum Usage {
     Any,
     Host,
     ShapeOnly,
+    /// A decoder's cache, which the step lengthens into its output of this index.
+    Past {
+        present: usize,
+    },
 }
 
 type Prepare = dyn Fn(&[Array]) -> Result<Array> + Send + Sync;
@@ -160,6 +164,12 @@ impl<'a> Reader<'a> {
 
     pub fn all_inputs(&mut self, types: Types) -> Result<Vec<In>, Decline> {
         (0..self.input_count().max(1)).map(|index| self.input(index, types)).collect()
+    }
+
+    /// A cache for `Context::extend_cache`, whose result is the output `present`. The lowering must vary.
+    pub fn past(&mut self, index: usize, present: usize, like: In) -> Result<In, Decline> {
+        let (value, dtype) = self.mark_tensor(index, Types::of(&[like.dtype]))?;
+        Ok(self.add(Source::Value(value), Usage::Past { present }, dtype))
     }
 
     /// A tensor or a sequence.

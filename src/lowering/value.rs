@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::CallerCache;
 use crate::error::{Error, Result};
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
@@ -18,6 +19,8 @@ pub enum Value {
     /// A tensor `[N, C, spatial...]` held as `[N, spatial..., C]`, the layout of MLX's convolutions.
     ChannelsLast(Array),
     Sequence(Arc<[Value]>),
+    /// Only its shape and `Context::extend_cache` can be asked for.
+    Caller(Arc<CallerCache>),
 }
 
 impl From<Array> for Value {
@@ -44,6 +47,7 @@ impl Value {
         match self {
             Self::Host(tensor) | Self::Both(tensor, _) => Some(tensor.dtype()),
             Self::Device(array) | Self::ChannelsLast(array) => Some(array.dtype()),
+            Self::Caller(cache) => Some(cache.dtype),
             Self::Sequence(_) => None,
         }
     }
@@ -53,6 +57,7 @@ impl Value {
         match self {
             Self::Host(tensor) | Self::Both(tensor, _) => tensor.shape().into(),
             Self::Device(array) => array.shape().into(),
+            Self::Caller(cache) => cache.shape[..].into(),
             Self::ChannelsLast(array) => {
                 let mut shape = array.shape().to_vec();
                 shape[1..].rotate_right(1);
@@ -81,7 +86,9 @@ impl Value {
             Self::Host(tensor) => Array::from_host(tensor),
             Self::Both(_, array) | Self::Device(array) => Ok(array.clone()),
             Self::ChannelsLast(array) => array.move_axis(array.rank() - 1, 1),
-            Self::Sequence(_) => Err(Error::Internal("a sequence was used as a tensor".into())),
+            Self::Sequence(_) | Self::Caller(_) => {
+                Err(Error::Internal("a sequence or a cache was used as a tensor".into()))
+            }
         }
     }
 

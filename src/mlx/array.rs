@@ -85,6 +85,15 @@ impl Array {
         if self.is_empty() { 0 } else { self.shape().iter().product() }
     }
 
+    pub fn byte_size(&self) -> usize {
+        self.size() as usize * self.dtype().size()
+    }
+
+    /// Whether both are the same handle.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.shape().contains(&0)
     }
@@ -200,9 +209,7 @@ impl Array {
             true => &[],
             // SAFETY: `expose` saw this many packed elements there. MLX only reuses the buffer of an array
             // that nobody else holds, and we hold this one.
-            false => unsafe {
-                std::slice::from_raw_parts(*self.0.data.get()?, self.size() as usize * self.dtype().size())
-            },
+            false => unsafe { std::slice::from_raw_parts(*self.0.data.get()?, self.byte_size()) },
         };
         Tensor::new(self.dtype(), self.shape().to_vec(), bytes.into()).ok()
     }

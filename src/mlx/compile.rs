@@ -1,16 +1,47 @@
 //! Graphs that MLX traces once, simplifies, fuses and then replays.
 
 use std::ffi::{c_int, c_void};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::call::{ArrayList, check};
 use super::thread::on_thread;
 use super::{Array, device, sys};
 use crate::error::{Error, Result, catch_panic};
+use crate::ir::DType;
 
 /// One entry in MLX's compile cache, which never evicts anything by itself.
 pub struct Compiled {
     id: usize,
+    /// One graph serves all shapes of the same ranks.
+    shapeless: bool,
+}
+
+/// Elementwise operations as one kernel, for steps that are outside any compiled graph.
+pub struct Formula<const N: usize> {
+    formula: fn(&[Array; N]) -> Result<Array>,
+    compiled: LazyLock<Compiled>,
+}
+
+impl<const N: usize> Formula<N> {
+    /// `formula` must not read a shape.
+    pub const fn new(formula: fn(&[Array; N]) -> Result<Array>) -> Self {
+        Self { formula, compiled: LazyLock::new(|| Compiled { id: next_id(), shapeless: true }) }
+    }
+
+    pub fn apply(&self, inputs: [Array; N], fuse: bool) -> Result<Array> {
+        if !fuse || inputs.iter().any(|input| input.is_empty() || input.dtype() == DType::F64) {
+            return (self.formula)(&inputs);
+        }
+        let mut trace =
+            |inputs: Vec<Array>| Ok(vec![(self.formula)(&std::array::from_fn(|at| inputs[at].clone()))?]);
+        Ok(self.compiled.call(&inputs, true, &mut trace)?.remove(0))
+    }
+}
+
+fn next_id() -> usize {
+    static NEXT_ID: AtomicUsize = AtomicUsize::new(1);
+    NEXT_ID.fetch_add(1, Ordering::Relaxed)
 }
 
 /// What the C callback needs, for the length of one call.
@@ -23,8 +54,7 @@ struct Closure(sys::mlx_closure);
 
 impl Compiled {
     pub fn new() -> Self {
-        static NEXT_ID: AtomicUsize = AtomicUsize::new(1);
-        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed) }
+        Self { id: next_id(), shapeless: false }
     }
 
     /// Returns the lazy outputs for `inputs`. The first call gets the graph from `trace`, which must not
@@ -46,7 +76,14 @@ impl Compiled {
             let plain =
                 Closure(sys::mlx_closure_new_func_payload(Some(call_tracer), (&raw mut tracer).cast(), None));
             let mut compiled = Closure(sys::mlx_closure::default());
-            check(sys::mlx_detail_compile(&mut compiled.0, plain.0, self.id, false, std::ptr::null(), 0))?;
+            check(sys::mlx_detail_compile(
+                &mut compiled.0,
+                plain.0,
+                self.id,
+                self.shapeless,
+                std::ptr::null(),
+                0,
+            ))?;
             sys::mlx_closure_apply(&mut outputs.0, compiled.0, inputs.0)
         };
         tracer.error.map_or(check(status), Err)?;

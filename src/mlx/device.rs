@@ -28,6 +28,8 @@ pub struct DeviceInfo {
     pub description: String,
     /// Whether float32 products were seen to lose precision.
     pub rounds_to_tf32: bool,
+    /// In bytes. On a Mac it is about half the memory.
+    pub largest_buffer: usize,
 }
 
 /// What operations need to know of the selected device. Its handles are never freed.
@@ -72,12 +74,17 @@ fn cached<T: Clone>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Res
 
 fn describe(device: Device) -> Result<DeviceInfo> {
     let target = selected()?;
+    let largest_buffer = target.largest_buffer;
     if device == Device::Cpu {
-        return Ok(DeviceInfo { description: "cpu".into(), rounds_to_tf32: false });
+        return Ok(DeviceInfo { description: "cpu".into(), rounds_to_tf32: false, largest_buffer });
     }
     let name = Properties::of(target.handle)?.text(c"device_name").unwrap_or_default();
     let backend = if target.backend == Backend::Metal { "Metal" } else { "CUDA" };
-    Ok(DeviceInfo { description: format!("gpu ({backend}, {name})"), rounds_to_tf32: settle_tf32()? })
+    Ok(DeviceInfo {
+        description: format!("gpu ({backend}, {name})"),
+        rounds_to_tf32: settle_tf32()?,
+        largest_buffer,
+    })
 }
 
 /// MLX reads `MLX_ENABLE_TF32` once, at its first float32 product, and has no call for it. So the

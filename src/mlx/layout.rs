@@ -104,6 +104,18 @@ impl Array {
         if steps.iter().any(|&step| step < 0) { view.contiguous() } else { Ok(view) }
     }
 
+    /// The array with `part` written at `corner`. MLX reuses the buffer if nothing else holds it by then.
+    pub fn overwrite(self, corner: &[i64], part: &Self) -> Result<Self> {
+        if part.is_empty() {
+            return Ok(self);
+        }
+        let spans: Vec<_> =
+            corner.iter().zip(part.shape()).map(|(&start, &count)| Span::new(start, count)).collect();
+        let ([starts, stops, steps], part) = (self.bounds(&spans)?, part.to_array(self.dtype())?);
+        let rank = starts.len();
+        build!([&self, &part] mlx_slice_update(self.raw(), part.raw(), starts.as_ptr(), rank, stops.as_ptr(), rank, steps.as_ptr(), rank))
+    }
+
     /// Starts, stops and steps as MLX reads them, where a negative stop counts from the end.
     fn bounds(&self, spans: &[Span]) -> Result<[Vec<i32>; 3]> {
         let (mut starts, mut stops, mut steps) = (Vec::new(), Vec::new(), Vec::new());

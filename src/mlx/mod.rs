@@ -31,7 +31,7 @@ mod sys {
 
 pub use array::{Array, WeakArray, evaluate};
 pub use attention::{Mask, take_attention_counts};
-pub use compile::Compiled;
+pub use compile::{Compiled, Formula};
 pub use device::{Device, has_gpu, open};
 pub use elementwise::Operand;
 pub use indexing::Combine;

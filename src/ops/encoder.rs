@@ -50,7 +50,9 @@ fn skip_norm(node: &mut Reader, centred: bool) -> Result<Lowering, Decline> {
             "skip has shape {:?}, which does not fit the input's {dims:?}",
             cx.shape(skip)
         );
-        let mut sum = cx.array(x)?.widen()?.add(cx.array(skip)?.widen()?)?;
+        // A sum of two that is rounded at once needs no wider type.
+        let wide = if with_sum && bias.is_none() { x.dtype } else { x.dtype.widened() };
+        let mut sum = cx.array(x)?.cast(wide)?.add(cx.array(skip)?.cast(wide)?)?;
         if let Some(bias) = bias {
             sum = sum.add(per_channel(cx, bias, &sum, "bias")?)?;
         }

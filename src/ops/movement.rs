@@ -70,7 +70,7 @@ fn concat(node: &mut Reader) -> Result<Lowering, Decline> {
         }
         Array::concat(&cx.arrays(&parts)?, axis).map(Value::from)
     });
-    Ok(lowering.folds())
+    Ok(lowering.folds().lengthens())
 }
 
 /// Cuts `axis` into consecutive parts of the given sizes.

@@ -10,9 +10,9 @@ const ORDERED: Types = Types::NUMERIC.or(Types::BOOL);
 const NAN_WINS: &str = "NaN is passed on, where the CPU provider may skip it.";
 
 pub const OPS: &[Op] = &[
-    onnx("ReduceSum", 1..=13, |node| reduce(node, Types::NUMERIC, Array::sum)),
+    onnx("ReduceSum", 1..=13, |node| foldable(node, Array::sum, 0, i128::wrapping_add)),
     onnx("ReduceMean", 1..=18, |node| reduce(node, Types::NUMERIC, mean)),
-    onnx("ReduceProd", 1..=18, product),
+    onnx("ReduceProd", 1..=18, |node| foldable(node, Array::product, 1, i128::wrapping_mul)),
     onnx("ReduceMax", 1..=20, |node| reduce(node, ORDERED, Array::max)).limits(NAN_WINS),
     onnx("ReduceMin", 1..=20, |node| reduce(node, ORDERED, Array::min)).limits(NAN_WINS),
     onnx("ReduceL1", 1..=18, |node| reduce(node, Types::NUMERIC, |x, axes| x.abs()?.sum(axes))),
@@ -79,13 +79,18 @@ fn reduce(node: &mut Reader, types: Types, formula: Formula) -> Result<Lowering,
     Ok(Lowering::new(move |cx| reduction.apply(cx, formula)))
 }
 
-/// Exporters multiply dimensions with this, so for integers it has a host form.
-fn product(node: &mut Reader) -> Result<Lowering, Decline> {
+/// Exporters multiply dimensions and count a mask's ones, so for integers these have a host form.
+fn foldable(
+    node: &mut Reader,
+    on_device: Formula,
+    start: i128,
+    combine: fn(i128, i128) -> i128,
+) -> Result<Lowering, Decline> {
     let reduction = Reduction::read(node, Types::NUMERIC)?;
     let lowering = Lowering::new(move |cx| {
         let (x, (axes, result)) = (reduction.x, reduction.resolve(cx)?);
         if x.dtype.is_float() || !cx.folds(&result) {
-            return reduction.apply(cx, Array::product);
+            return reduction.apply(cx, on_device);
         }
         let order: Vec<_> =
             (0..cx.rank(x)).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
@@ -95,12 +100,12 @@ fn product(node: &mut Reader) -> Result<Lowering, Decline> {
         );
         let row = |row| {
             Ok(Number::Int(
-                (0..width).fold(1, |so_far: i128, at| so_far.wrapping_mul(rows.get(row * width + at).int())),
+                (0..width).fold(start, |so_far, at| combine(so_far, rows.get(row * width + at).int())),
             ))
         };
         Tensor::generate(x.dtype, &result, row).map(Value::from)
     });
-    Ok(if reduction.x.dtype.is_float() { lowering } else { lowering.folds() })
+    Ok(if reduction.x.dtype.is_float() { lowering } else { lowering.folds().condenses() })
 }
 
 fn mean(x: &Array, axes: &[usize]) -> Result<Array> {

@@ -23,8 +23,12 @@ pub fn mark_host_values(graph: &Graph, slots: &mut [SlotInfo], steps: &mut [Step
     let cheap_constant =
         |slot: &SlotInfo| slot.is_constant && !matches!(slot.stored, Some(Constant::Weight(_)));
     let mut reachable: Vec<_> = slots.iter().map(|slot| slot.on_host || cheap_constant(slot)).collect();
+    let mut only_condensed = vec![true; slots.len()];
+    for step in steps.iter().filter(|step| !step.lowering.properties.condenses) {
+        step.operands.iter().for_each(|&(slot, usage)| only_condensed[slot] &= usage == Usage::ShapeOnly);
+    }
     for &input in &graph.inputs {
-        reachable[input] |= looks_like_a_parameter(&graph.values[input]);
+        reachable[input] |= only_condensed[input] || looks_like_a_parameter(&graph.values[input]);
     }
     let mut foldable = vec![false; steps.len()];
     for (index, step) in steps.iter().enumerate() {

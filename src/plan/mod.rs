@@ -3,12 +3,13 @@
 //! Nothing here touches MLX.
 
 mod classes;
+mod decoding;
 mod stages;
 mod steps;
 
 use std::sync::Arc;
 
-pub use stages::Stage;
+pub use stages::{Stage, Stretch};
 
 use crate::error::Result;
 use crate::ir::{Constant, DType, Graph, Tensor};
@@ -35,6 +36,8 @@ pub struct SlotInfo {
     pub is_constant: bool,
     /// Some step needs its value on the host.
     pub on_host: bool,
+    /// For an input that is a cache in the caller's memory, the index of the output that continues it.
+    pub present: Option<usize>,
     /// Makes its value for each run.
     pub fresh: Option<Box<dyn Fn() -> Tensor + Send + Sync>>,
 }
@@ -54,6 +57,8 @@ pub struct Step {
     pub origins: Vec<Option<usize>>,
     /// Its results are needed on the host, and its operands will be there.
     pub must_fold: bool,
+    /// It follows the length of a decoder's cache, so it is built anew on each run.
+    pub direct: bool,
 }
 
 impl Step {
@@ -76,7 +81,9 @@ impl Plan {
         let (mut slots, steps) = steps::from_graph(graph)?;
         let (constant_steps, mut steps) = classes::separate_constants(&mut slots, steps);
         classes::mark_host_values(graph, &mut slots, &mut steps);
+        decoding::mark_direct_steps(graph, slots.len(), &mut steps);
         if fed_by_caller {
+            decoding::mark_caller_caches(graph, &mut slots, &steps);
             classes::trace_origins(graph, slots.len(), &mut steps);
         }
         let stages = stages::cut(&slots, steps, &graph.outputs);

@@ -99,5 +99,6 @@ fn new_step(
         bodies: Vec::new(),
         origins,
         must_fold: false,
+        direct: false,
     }
 }

@@ -6,18 +6,21 @@ use crate::mlx::{Array, Mask};
 
 /// `[B, L, heads * D]` as `[B, heads, L, D]`.
 pub fn split_heads(x: &Array, heads: i64, what: &str) -> Result<Array> {
-    let [_, _, width] = shape::dims(x.shape(), what)?;
+    let [batch, length, width] = shape::dims(x.shape(), what)?;
     ensure!(
         heads > 0 && width % heads == 0,
         "{what} has shape {:?}, which does not split into {heads} heads",
         x.shape()
     );
-    x.split_axis(2, &[heads, width / heads])?.transpose(&[0, 2, 1, 3])
+    match length {
+        1 => x.reshape(&[batch, heads, 1, width / heads]),
+        _ => x.split_axis(2, &[heads, width / heads])?.transpose(&[0, 2, 1, 3]),
+    }
 }
 
 pub fn merge_heads(x: &Array) -> Result<Array> {
     let [batch, heads, length, width] = shape::dims(x.shape(), "the result")?;
-    x.transpose(&[0, 2, 1, 3])?.reshape(&[batch, length, heads * width])
+    if length == 1 { x.clone() } else { x.transpose(&[0, 2, 1, 3])? }.reshape(&[batch, length, heads * width])
 }
 
 /// 0 where `keep` is true, and `blocked` elsewhere.

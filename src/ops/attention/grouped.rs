@@ -1,13 +1,12 @@
 //! `com.microsoft`'s `GroupQueryAttention`: causal attention with a cache, and a length for each row.
 
 use super::core::{Attention, merge_heads, split_heads};
-use super::standard::as_past;
+
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
-use crate::lowering::{Bounds, Context, HostIn, In, Lowering, Reader};
+use crate::lowering::{Bounds, Context, Growth, HostIn, In, Lowering, Reader, Value};
 use crate::mlx::Array;
-use crate::ops::movement::cut;
-use crate::ops::rotary::rotate;
+use crate::ops::rotary::Rotation;
 
 struct Grouped {
     query: In,
@@ -15,7 +14,7 @@ struct Grouped {
     key_and_value: Option<(In, In)>,
     past: Option<(In, In)>,
     /// For each row, the position of its last token.
-    last_positions: In,
+    last_positions: HostIn,
     total: HostIn,
     rotary: Option<Rotary>,
     bias: Option<In>,
@@ -27,6 +26,8 @@ struct Grouped {
     softcap: f64,
     /// How many keys a query sees, its own included.
     window: Option<i64>,
+    /// The cache holds only the newest tokens.
+    sliding: bool,
 }
 
 struct Rotary {
@@ -36,27 +37,38 @@ struct Rotary {
     interleaved: bool,
 }
 
-/// The sizes of one step.
 struct Step {
-    new: i64,
-    total: i64,
-    /// For each row, how many tokens came before, as int32 `[B, 1]`. `None` for a first prompt.
-    earlier: Option<Array>,
+    /// For each row, how many tokens came before.
+    earlier: Vec<i64>,
+    first_prompt: bool,
+    growth: Growth,
 }
 
-fn both(node: &mut Reader, first: usize, like: In) -> Result<Option<(In, In)>, Decline> {
+/// The new tokens, in heads.
+enum NewHeads {
+    /// Queries, keys and values, one after another. Left so, one kernel rotates the first two.
+    Packed(Array),
+    Separate(Array, Array, Array),
+}
+
+impl NewHeads {
+    fn shape(&self) -> &[i64] {
+        let (Self::Packed(first) | Self::Separate(first, ..)) = self;
+        first.shape()
+    }
+}
+
+fn has_both(node: &Reader, first: usize) -> Result<bool, Decline> {
     ensure!(
         node.has_input(first) == node.has_input(first + 1),
         "inputs {first} and {} must be given together",
         first + 1
     );
-    Ok(node.optional_like(first, like)?.zip(node.optional_like(first + 1, like)?))
+    Ok(node.has_input(first))
 }
 
 pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
-    for (name, supported) in
-        [("sliding_window_cache", 0), ("causal", 1), ("qk_output", 0), ("kv_cache_bit_width", 0)]
-    {
+    for (name, supported) in [("causal", 1), ("qk_output", 0), ("kv_cache_bit_width", 0)] {
         node.only(name, supported)?;
     }
     for name in ["k_quant_type", "v_quant_type"] {
@@ -77,9 +89,17 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
     };
     let grouped = Grouped {
         query,
-        key_and_value: both(node, 1, query)?,
-        past: both(node, 3, query)?,
-        last_positions: node.input(5, Types::INDEX)?,
+        key_and_value: if has_both(node, 1)? {
+            Some((node.input_like(1, query)?, node.input_like(2, query)?))
+        } else {
+            None
+        },
+        past: if has_both(node, 3)? {
+            Some((node.past(3, 1, query)?, node.past(4, 2, query)?))
+        } else {
+            None
+        },
+        last_positions: node.host_input(5)?,
         total: node.host_input(6)?,
         rotary,
         bias: node.optional_like(10, query)?,
@@ -90,63 +110,77 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
         scale: node.attr("scale")?.filter(|&scale| scale != 0.0),
         softcap: node.attr_or("softcap", 0.0)?,
         window: node.attr("local_window_size")?.filter(|&window| window >= 0),
+        sliding: node.attr_or("sliding_window_cache", false)?,
     };
+    if grouped.sliding {
+        ensure!(
+            grouped.window > Some(0) && grouped.past.is_some(),
+            "sliding_window_cache needs a past and a local_window_size above 0"
+        );
+        ensure!(grouped.bias.is_none(), "attention_bias with sliding_window_cache is not supported");
+    }
     node.makes_outputs(3);
-    Ok(Lowering::many(move |cx| grouped.run(cx)).heavy())
+    Ok(Lowering::many(move |cx| grouped.run(cx)).heavy().varies())
 }
 
 impl Grouped {
-    fn run(&self, cx: &mut Context) -> Result<[Array; 3]> {
-        let [mut queries, mut keys, values] = self.new_heads(cx)?;
-        let step = self.step(cx, &queries)?;
-        if let Some(rotary) = &self.rotary {
-            let (cos, sin) = rotary.tables(cx, &step)?;
-            (queries, keys) = (
-                rotate(&queries, &cos, &sin, rotary.interleaved)?,
-                rotate(&keys, &cos, &sin, rotary.interleaved)?,
-            );
-        }
-        let past = self
-            .past
-            .map(|(keys, values)| Ok::<_, crate::error::Error>((as_past(cx, keys)?, as_past(cx, values)?)))
-            .transpose()?;
-        let (past_keys, past_values) = past.unzip();
-        let (keys, values) = (step.present(past_keys, &keys)?, step.present(past_values, &values)?);
-
-        let mut attention =
-            Attention::new(queries, keys.narrow(2, 0, step.total)?, values.narrow(2, 0, step.total)?);
-        (attention.scale, attention.softcap, attention.causal) =
-            (self.scale, self.softcap, step.earlier.is_none());
-        attention.sinks = cx
-            .optional(self.sinks)?
-            .map(Ok)
-            .or(self.smooth.then(|| Array::zeros(&[self.heads], self.query.dtype)))
-            .transpose()?;
-        if let Some(bias) = cx.optional(self.bias)? {
-            shape::dims::<4>(bias.shape(), "attention_bias")?;
-            attention.add_bias(bias.narrow(3, 0, step.total)?)?;
-        }
-        // How far each key lies ahead of each query.
-        let ahead = step
-            .earlier
-            .as_ref()
-            .map_or(attention.distances(), |earlier| attention.distances()?.sub(earlier.along(0, 4)?))?;
-        if step.earlier.is_some() {
-            attention.restrict_to_some(&ahead.le(0)?)?;
-        }
-        if let Some(window) = self.window.filter(|&window| window < step.total) {
-            attention.restrict_to_some(&ahead.gt(-window)?)?;
-            attention.may_hide_every_key |= window == 0;
-        }
-        Ok([merge_heads(&attention.run()?)?, keys, values])
+    fn run(&self, cx: &mut Context) -> Result<[Value; 3]> {
+        let heads = self.new_heads(cx)?;
+        let step = self.step(cx, heads.shape())?;
+        let rotation = self.rotary.as_ref().map(|rotary| rotary.for_step(cx, &step)).transpose()?;
+        let rotated =
+            |x: Array| rotation.as_ref().map_or(Ok(x.clone()), |it| it.apply(&x, cx.fuses_formulas()));
+        let (queries, keys, values) = match heads {
+            NewHeads::Separate(queries, keys, values) => (rotated(queries)?, rotated(keys)?, values),
+            NewHeads::Packed(all) => {
+                let turned = rotated(all.narrow(1, 0, self.heads + self.key_heads)?)?;
+                let values = all.narrow(1, self.heads + self.key_heads, self.key_heads)?;
+                (turned.narrow(1, 0, self.heads)?, turned.narrow(1, self.heads, self.key_heads)?, values)
+            }
+        };
+        let (past_keys, past_values) = self.past.unzip();
+        let (keys, present_keys) = cx.extend_cache(past_keys, &keys, &step.growth)?;
+        let (values, present_values) = cx.extend_cache(past_values, &values, &step.growth)?;
+        let y = self.attend(cx, &step.growth, queries, [keys, values])?;
+        Ok([merge_heads(&y)?.into(), present_keys, present_values])
     }
 
-    fn new_heads(&self, cx: &Context) -> Result<[Array; 3]> {
+    fn attend(&self, cx: &Context, growth: &Growth, queries: Array, cached: [Array; 2]) -> Result<Array> {
+        // Keys that have left every query's window are not read.
+        let least_held = growth.held.iter().copied().min().unwrap_or(0);
+        let first = self.window.map_or(0, |window| (least_held + 1 - window.max(1)).max(0));
+        let seen = growth.end() - first;
+        let [keys, values] = cached.map(|rows| rows.narrow(2, first, seen));
+        let mut attention = Attention {
+            scale: self.scale,
+            softcap: self.softcap,
+            causal: !growth.is_ragged(),
+            ..Attention::new(queries, keys?, values?)
+        };
+        attention.sinks = match self.sinks {
+            None if self.smooth => Some(Array::zeros(&[self.heads], self.query.dtype)?),
+            sinks => cx.optional(sinks)?,
+        };
+        if let Some(bias) = cx.optional(self.bias)? {
+            shape::dims::<4>(bias.shape(), "attention_bias")?;
+            attention.add_bias(bias.narrow(3, first, seen)?)?;
+        }
+        let window = self.window.filter(|&window| window < seen);
+        if growth.is_ragged() || window.is_some() {
+            // How far each key lies ahead of each query.
+            let first_queries = Array::vector(DType::I32, growth.held.iter().map(|held| held - first))?;
+            let ahead = attention.distances()?.sub(first_queries.along(0, 4)?)?;
+            attention.causal = false;
+            attention.restrict_to_some(&ahead.le(0)?.and(ahead.gt(-window.unwrap_or(seen))?)?)?;
+            attention.may_hide_every_key |= window == Some(0);
+        }
+        attention.run()
+    }
+
+    fn new_heads(&self, cx: &Context) -> Result<NewHeads> {
         let Some((key, value)) = self.key_and_value else {
-            let packed =
-                split_heads(&cx.array(self.query)?, self.heads + 2 * self.key_heads, "the packed query")?;
-            let parts = cut(&packed.into(), 1, &[self.heads, self.key_heads, self.key_heads])?;
-            return Ok([parts[0].to_array()?, parts[1].to_array()?, parts[2].to_array()?]);
+            let count = self.heads + 2 * self.key_heads;
+            return split_heads(&cx.array(self.query)?, count, "the packed query").map(NewHeads::Packed);
         };
         let queries = split_heads(&cx.array(self.query)?, self.heads, "the query")?;
         let shared = |input, what| {
@@ -154,77 +188,98 @@ impl Grouped {
             shape::expect(heads.shape(), &shape::splice(queries.shape(), 1, &[self.key_heads]), what)
                 .map(|()| heads)
         };
-        Ok([queries.clone(), shared(key, "the key, in heads,")?, shared(value, "the value, in heads,")?])
+        let (keys, values) = (shared(key, "the key, in heads,")?, shared(value, "the value, in heads,")?);
+        Ok(NewHeads::Separate(queries, keys, values))
     }
 
-    fn step(&self, cx: &mut Context, queries: &Array) -> Result<Step> {
-        let ([batch, _, new, _], total) = (shape::dims(queries.shape(), "the query")?, cx.int(self.total)?);
+    fn step(&self, cx: &Context, heads: &[i64]) -> Result<Step> {
+        let ([batch, _, added, _], total) = (shape::dims(heads, "the query")?, cx.int(self.total)?);
         ensure!(
-            new > 0 && total >= new,
-            "total_sequence_length is {total} with {new} new tokens, expected at least as many, and 1 or more"
+            added > 0 && total >= added,
+            "total_sequence_length is {total} with {added} new tokens, expected at least as many, and 1 or more"
         );
+        let last = cx.host(self.last_positions)?;
+        ensure!(last.size() == batch, "seqlens_k has shape {:?}, expected [{batch}]", last.shape());
+        let first_prompt = added == total;
+        // Padding would push a shorter row's tokens out of a sliding cache.
+Bounds { least: if first_prompt && !self.sliding { 0 } else { added - 1 }, greatest: total - 1, what: "seqlens_k" }
+            .check_all(last)?;
+        let earlier: Vec<_> =
+            last.ints().iter().map(|last| if first_prompt { 0 } else { last + 1 - added }).collect();
+
         let cached = self.past.and_then(|past| cx.shape(past.0).get(2).copied()).unwrap_or(0);
-        ensure!(
-            total <= cached + new,
-            "total_sequence_length is {total}, and the past holds {cached} before the {new} new tokens"
-        );
-        ensure!(
-            shape::size(&cx.shape(self.last_positions))? == batch,
-            "seqlens_k has shape {:?}, expected [{batch}]",
-            cx.shape(self.last_positions)
-        );
-        let first_prompt = new == total;
-        let bounds =
-            Bounds { least: if first_prompt { 0 } else { new - 1 }, greatest: total - 1, what: "seqlens_k" };
-        let last = cx.bounded(self.last_positions, bounds)?.cast(DType::I32)?.reshape(&[batch, 1])?;
-        Ok(Step { new, total, earlier: (!first_prompt).then(|| last.sub(new - 1)).transpose()? })
-    }
-}
-
-impl Step {
-    /// Each row's earlier tokens, then the new ones, then zeros.
-    fn present(&self, past: Option<Array>, new: &Array) -> Result<Array> {
-        let length = past.as_ref().map_or(0, |past| past.shape()[2]).max(self.total);
-        if let Some(past) = &past {
-            shape::expect(past.shape(), &shape::splice(new.shape(), 2, &past.shape()[2..3]), "the past")?;
-        }
-        let Some((past, earlier)) = past.zip(self.earlier.as_ref()) else {
-            return new.pad_axis(2, (0, length - self.new), 0);
+        let growth = match self.window.filter(|_| self.sliding) {
+            Some(window) => {
+                ensure!(
+                    cached >= window,
+                    "the past holds {cached} tokens, expected at least the window of {window}"
+                );
+                // A full buffer is cut back to the window, and then fills up again.
+                let held = |tokens: i64| {
+                    if tokens <= cached {
+                        tokens
+                    } else {
+                        window + (tokens - cached - 1) % (cached - window + 1)
+                    }
+                };
+                let dropped =
+                    earlier.iter().map(|&tokens| held(tokens) + added - held(tokens + added)).collect();
+                Growth {
+                    held: earlier.iter().map(|&tokens| held(tokens)).collect(),
+                    added,
+                    dropped,
+                    capacity: cached,
+                }
+            }
+            None => {
+                ensure!(
+                    total <= cached + added,
+                    "total_sequence_length is {total}, and the past holds {cached} before the {added} new tokens"
+                );
+                Growth {
+                    held: earlier.clone(),
+                    added,
+                    dropped: vec![0; earlier.len()],
+                    capacity: cached.max(total),
+                }
+            }
         };
-        let offsets = Array::iota(length, DType::I32)?.along(2, 4)?.sub(earlier.along(0, 4)?)?;
-        let placed =
-            if self.new == 1 { new.clone() } else { new.take_along(&offsets.clamp(0, self.new - 1)?, 2)? };
-        past.pad_axis(2, (0, length - past.shape()[2]), 0)?
-            .or_else(&offsets.lt(0)?, placed.or_else(&offsets.lt(self.new)?, 0)?)
+        Ok(Step { earlier, first_prompt, growth })
     }
 }
 
 impl Rotary {
-    /// The cosines and sines of the new tokens, `[B or 1, S, pairs]`.
-    fn tables(&self, cx: &mut Context, step: &Step) -> Result<(Array, Array)> {
-        let (cos, sin, steps) =
-            (cx.array(self.cos)?, cx.array(self.sin)?, Array::iota(step.new, DType::I64)?.with_rank(2)?);
-        let [rows, _] = shape::dims(cos.shape(), "cos_cache")?;
-        shape::expect(sin.shape(), cos.shape(), "sin_cache")?;
-        let positions = match (cx.optional(self.positions)?, &step.earlier) {
-            (None, earlier) => {
-                ensure!(
-                    step.total <= rows,
-                    "total_sequence_length is {}, and cos_cache has {rows} rows",
-                    step.total
-                );
-                earlier.as_ref().map_or(Ok(steps.clone()), |earlier| steps.add(earlier.cast(DType::I64)?))?
-            }
-            (Some(given), earlier) => {
+    /// Every layer of a model has the same one.
+    fn for_step(&self, cx: &mut Context, step: &Step) -> Result<Rotation> {
+        let (cos, sin, given) = (cx.array(self.cos)?, cx.array(self.sin)?, cx.optional(self.positions)?);
+        let arrays = [cos.clone(), sin.clone()].into_iter().chain(given.clone()).collect();
+        let numbers =
+            [&[self.interleaved.into(), step.first_prompt.into(), step.growth.added], &step.earlier[..]]
+                .concat();
+        cx.once(arrays, numbers, |cx| {
+            let ([rows, _], added) = (shape::dims(cos.shape(), "cos_cache")?, step.growth.added);
+            shape::expect(sin.shape(), cos.shape(), "sin_cache")?;
+            let bounds = Bounds { least: 0, greatest: rows - 1, what: "position" };
+            let positions = match given {
                 // On a first prompt, only the first position counts, as the start of every row.
-                let given = if earlier.is_some() {
-                    given
-                } else {
-                    steps.add(given.flatten()?.narrow(0, 0, 1)?.cast(DType::I64)?)?
-                };
-                cx.clamped(&given, Bounds { least: 0, greatest: rows - 1, what: "position" })?
-            }
-        };
-        Ok((cos.take(&positions, 0)?, sin.take(&positions, 0)?))
+                Some(given) if step.first_prompt => {
+                    let start = given.flatten()?.narrow(0, 0, 1)?.cast(DType::I64)?;
+                    cx.clamped(&Array::iota(added, DType::I64)?.with_rank(2)?.add(start)?, bounds)?
+                }
+                Some(given) => cx.clamped(&given, bounds)?,
+                None => {
+                    step.earlier.iter().try_for_each(|&start| bounds.check((start + added - 1).into()))?;
+                    if let [start, others @ ..] = &step.earlier[..]
+                        && others.iter().all(|other| other == start)
+                    {
+                        let [cos, sin] = [cos, sin].map(|table| table.narrow(0, *start, added)?.with_rank(3));
+                        return Rotation::new(&cos?, &sin?, self.interleaved);
+                    }
+                    let positions = step.earlier.iter().flat_map(|&start| start..start + added);
+                    Array::vector(DType::I64, positions)?.reshape(&[step.earlier.len() as i64, added])?
+                }
+            };
+            Rotation::new(&cos.take(&positions, 0)?, &sin.take(&positions, 0)?, self.interleaved)
+        })
     }
 }

@@ -14,6 +14,6 @@ pub const OPS: &[Op] = &[
     onnx("Attention", 23..=25, standard::attention).limits(NO_FLOAT64),
     microsoft("Attention", multi_head::with_projection).limits("No `do_rotary`, shared past buffer or mask of rank 4."),
     microsoft("MultiHeadAttention", multi_head::multi_head).limits("No packed inputs, shared past buffer or `qk` output. `unidirectional` needs as many new keys as queries."),
-    microsoft("GroupQueryAttention", grouped::attention).limits("The whole cache is copied in and out on each run. No `sliding_window_cache`, quantized cache, norm weights or `qk` output."),
+    microsoft("GroupQueryAttention", grouped::attention).limits("No quantized cache, norm weights or `qk` output, and no `attention_bias` with `sliding_window_cache`."),
     fused("SpelledAttention", spelled::attention),
 ];

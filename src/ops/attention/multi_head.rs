@@ -116,7 +116,7 @@ pub fn with_projection(node: &mut Reader) -> Result<Lowering, Decline> {
         let y = shared.attend(cx, heads(0)?, &keys, &values)?;
         Ok(std::iter::once(y).chain(with_present.then(|| Array::stack(&[keys, values], 0)).transpose()?))
     });
-    Ok(lowering.heavy())
+    Ok(lowering.heavy().lengthens())
 }
 
 pub fn multi_head(node: &mut Reader) -> Result<Lowering, Decline> {
@@ -157,5 +157,5 @@ pub fn multi_head(node: &mut Reader) -> Result<Lowering, Decline> {
         let (keys, values) = (after(past_k, new_keys)?, after(past_v, heads(v, 2, "the value")?)?);
         Ok([shared.attend(cx, heads(q, 0, "the query")?, &keys, &values)?, keys, values])
     });
-    Ok(lowering.heavy())
+    Ok(lowering.heavy().lengthens())
 }

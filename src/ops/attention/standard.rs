@@ -70,7 +70,7 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
         };
         Ok([if packed { merge_heads(&y)? } else { y }, keys, values].into_iter().chain(shown))
     });
-    Ok(lowering.heavy())
+    Ok(lowering.heavy().lengthens())
 }
 
 pub fn as_past(cx: &Context, past: In) -> Result<Array> {

@@ -1,0 +1,167 @@
+//! Adds one stretch to a stage's lazy graph: built directly at first, compiled once its signature repeats.
+
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use lru::LruCache;
+
+use super::signature::{self, Outline, Signature};
+use super::trace::trace_step;
+use super::{Program, missing};
+use crate::error::Result;
+use crate::lowering::{Check, Checks, Direct, Value};
+use crate::mlx::{Array, Compiled};
+use crate::options::Compile;
+use crate::plan::{Slot, Stretch};
+
+/// A compiled graph holds no activations, but it does hold a node for each operation.
+const SIGNATURES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+
+/// What tracing learns besides the arrays. It holds for every run with the same signature.
+#[derive(Default)]
+struct Traced {
+    outputs: Vec<Outline>,
+    checks: Vec<(Arc<str>, Check)>,
+}
+
+enum Entry {
+    SeenOnce,
+    Compiled(Compiled, Traced),
+    /// Its compiled graph failed where the plain one worked.
+    NeverCompile,
+}
+
+/// A stretch's recent signatures, and the compiled graphs of those that repeated.
+pub struct Signatures(Mutex<LruCache<Signature, Entry>>);
+
+impl Signatures {
+    pub fn new() -> Self {
+        Self(Mutex::new(LruCache::new(SIGNATURES)))
+    }
+
+    /// Only the MLX thread locks, so this never waits.
+    fn lock(&self) -> MutexGuard<'_, LruCache<Signature, Entry>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn never_compile_latest(&self) {
+        if let Some((_, entry)) = self.lock().iter_mut().next() {
+            *entry = Entry::NeverCompile;
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Built,
+    Compiled,
+    Replayed,
+}
+
+/// A lazy graph in the making.
+pub struct Builder<'a> {
+    program: &'a Program,
+    /// `None` while MLX traces.
+    direct: Option<&'a Direct<'a>>,
+    /// By slot.
+    values: Vec<Option<Value>>,
+    pub checks: Checks,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(
+        program: &'a Program,
+        direct: Option<&'a Direct<'a>>,
+        slots: &[Slot],
+        values: Vec<Value>,
+    ) -> Self {
+        let mut builder =
+            Self { program, direct, values: vec![None; program.plan.slots.len()], checks: Checks::default() };
+        builder.store(slots, values);
+        builder
+    }
+
+    fn store(&mut self, slots: &[Slot], values: Vec<Value>) {
+        slots.iter().zip(values).for_each(|(&slot, value)| self.values[slot] = Some(value));
+    }
+
+    pub fn get(&self, slot: Slot) -> Result<&Value> {
+        self.program.constants[slot].as_ref().or(self.values[slot].as_ref()).ok_or_else(|| missing(slot))
+    }
+
+    fn split(&self, slots: &[Slot]) -> Result<(Vec<Outline>, Vec<Array>)> {
+        let mut arrays = Vec::new();
+        let outlines = slots.iter().map(|&slot| signature::split(self.get(slot)?, &mut arrays));
+        Ok((outlines.collect::<Result<_>>()?, arrays))
+    }
+
+    pub fn add_directly(&mut self, stretch: &Stretch) -> Result<()> {
+        for step in &stretch.steps {
+            let operands = step.reads().map(|slot| self.get(slot).cloned()).collect::<Result<_>>()?;
+            let results =
+                trace_step(step, &self.program.plan.slots, operands, self.direct, &mut self.checks)?;
+            for (slot, result) in step.outputs.iter().zip(results) {
+                slot.inspect(|&slot| self.values[slot] = Some(result));
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets `way` before it tries that way, so that the caller knows what a failure is to be blamed on.
+    pub fn add(&mut self, stretch: &Stretch, signatures: &Signatures, way: &mut Way) -> Result<()> {
+        let (signature, inputs) = self.split(&stretch.live_in)?;
+        let mut known = signatures.lock();
+        let program = self.program;
+        let fuse = program.settings.fuses() && !stretch.uses_float64;
+        match known.get(&signature) {
+            Some(Entry::Compiled(graph, traced)) => {
+                *way = Way::Replayed;
+                // MLX traces again only when the user has switched compiling off through its environment variable.
+                let arrays = graph
+                    .call(&inputs, fuse, &mut |inputs| Ok(trace(program, stretch, &signature, inputs)?.1))?;
+                self.adopt(stretch, traced, arrays)
+            }
+            Some(Entry::NeverCompile) => self.add_directly(stretch),
+            None if program.settings.compile == Compile::Auto => {
+                known.put(signature, Entry::SeenOnce);
+                self.add_directly(stretch)
+            }
+            Some(Entry::SeenOnce) | None => {
+                *way = Way::Compiled;
+                known.put(signature.clone(), Entry::SeenOnce);
+                let (graph, mut traced) = (Compiled::new(), Traced::default());
+                let arrays = graph.call(&inputs, fuse, &mut |inputs| {
+                    let arrays;
+                    (traced, arrays) = trace(program, stretch, &signature, inputs)?;
+                    Ok(arrays)
+                })?;
+                self.adopt(stretch, &traced, arrays)?;
+                known.put(signature, Entry::Compiled(graph, traced));
+                Ok(())
+            }
+        }
+    }
+
+    fn adopt(&mut self, stretch: &Stretch, traced: &Traced, arrays: Vec<Array>) -> Result<()> {
+        let mut arrays = arrays.into_iter();
+        self.store(&stretch.live_out, signature::join(&traced.outputs, &mut arrays)?);
+        self.checks.list.extend_from_slice(&traced.checks);
+        self.checks.witnesses.extend(arrays);
+        Ok(())
+    }
+}
+
+/// The graph that MLX compiles. Its arrays are the live-out values' and then the witnesses.
+fn trace(
+    program: &Program,
+    stretch: &Stretch,
+    signature: &Signature,
+    inputs: Vec<Array>,
+) -> Result<(Traced, Vec<Array>)> {
+    let mut builder =
+        Builder::new(program, None, &stretch.live_in, signature::join(signature, &mut inputs.into_iter())?);
+    builder.add_directly(stretch)?;
+    let (outputs, mut arrays) = builder.split(&stretch.live_out)?;
+    arrays.extend(builder.checks.witnesses);
+    Ok((Traced { outputs, checks: builder.checks.list }, arrays))
+}

@@ -1,0 +1,115 @@
+//! A decoder's cache, `[B, H, capacity, D]`, and how one step lengthens it.
+
+use super::{Context, In, Value};
+use crate::error::{Error, Result};
+use crate::ir::{DType, shape};
+use crate::mlx::Array;
+
+/// Stands for a cache that stays in the caller's memory.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct CallerCache {
+    /// The partition's input that holds its past.
+    pub input: usize,
+    pub dtype: DType,
+    pub shape: Vec<i64>,
+}
+
+/// What the executor does for such caches.
+pub trait CallerCaches {
+    /// Returns at least `growth.end()` rows, and has the new ones written to the caller's present.
+    fn extend(&self, past: &CallerCache, new: &Array, growth: &Growth) -> Result<Array>;
+}
+
+/// One step. Each list has an entry for each sequence of the batch.
+#[derive(Debug, Clone)]
+pub struct Growth {
+    /// How many rows of the past are valid. The new ones go after them.
+    pub held: Vec<i64>,
+    pub added: i64,
+    /// How many of the oldest rows then leave, so that the rest fits.
+    pub dropped: Vec<i64>,
+    /// The length of the present.
+    pub capacity: i64,
+}
+
+impl Growth {
+    pub fn most_held(&self) -> i64 {
+        self.held.iter().copied().max().unwrap_or(0)
+    }
+
+    /// The length of the longest sequence with its new rows.
+    pub fn end(&self) -> i64 {
+        self.most_held() + self.added
+    }
+
+    pub fn is_ragged(&self) -> bool {
+        self.held.iter().any(|&held| held != self.held[0])
+    }
+
+    pub fn drops_rows(&self) -> bool {
+        self.dropped.iter().any(|&dropped| dropped > 0)
+    }
+
+    /// Each sequence's length in the present.
+    pub fn kept(&self) -> Vec<i64> {
+        self.held.iter().zip(&self.dropped).map(|(held, dropped)| held + self.added - dropped).collect()
+    }
+
+    /// Writes `new` after the held rows. That is in place if nothing else holds `rows`.
+    pub fn append(&self, rows: Array, new: &Array) -> Result<Array> {
+        if !self.is_ragged() {
+            return rows.overwrite(&[0, 0, self.most_held(), 0], new);
+        }
+        (0..).zip(&self.held).try_fold(rows, |rows, (sequence, &held)| {
+            rows.overwrite(&[sequence, 0, held, 0], &new.narrow(0, sequence, 1)?)
+        })
+    }
+
+    /// The present without its trailing zeros, given the held and new rows.
+    pub fn without_dropped(&self, rows: &Array) -> Result<Array> {
+        let kept = self.kept();
+        let longest = kept.iter().copied().max().unwrap_or(0);
+        if !self.drops_rows() {
+            return rows.narrow(2, 0, longest);
+        }
+        let sequence = |index: usize| {
+            let rows = rows.narrow(0, index as i64, 1)?.narrow(2, self.dropped[index], kept[index])?;
+            rows.pad_axis(2, (0, longest - kept[index]), 0)
+        };
+        Array::concat(&(0..kept.len()).map(sequence).collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    /// The held and new rows, with zeros after each shorter sequence.
+    fn joined(&self, past: &Array, new: &Array) -> Result<Array> {
+        let earlier = past.narrow(2, 0, self.most_held())?;
+        if !self.is_ragged() {
+            return Array::concat(&[earlier, new.clone()], 2);
+        }
+        let held = Array::vector(DType::I32, self.held.iter().copied())?.along(0, 4)?;
+        let valid = Array::iota(self.most_held(), DType::I32)?.along(2, 4)?.lt(held)?;
+        self.append(earlier.or_else(&valid, 0)?.pad_axis(2, (0, self.added), 0)?, new)
+    }
+}
+
+impl Context<'_> {
+    /// Returns the `growth.end()` rows to attend to, and the present. `past` is from `Reader::past`.
+    pub fn extend_cache(&self, past: Option<In>, new: &Array, growth: &Growth) -> Result<(Array, Value)> {
+        if let Some(past) = past {
+            let [_, _, length, _] = shape::dims(&self.shape(past), "the past")?;
+            shape::expect(&self.shape(past), &shape::splice(new.shape(), 2, &[length]), "the past")?;
+        }
+        let rows = match past.map(|past| self.value(past)) {
+            Some(Value::Caller(past)) => {
+                let direct =
+                    self.direct.ok_or_else(|| Error::Internal("a cache is in a compiled graph".into()))?;
+                let rows = direct.caches.extend(past, new, growth)?.narrow(2, 0, growth.end())?;
+                let shape = shape::splice(&past.shape, 2, &[growth.capacity]);
+                return Ok((rows, Value::Caller(CallerCache { shape, ..**past }.into())));
+            }
+            Some(past) => growth.joined(&past.to_array()?, new)?,
+            None => new.clone(),
+        };
+        let kept = growth.without_dropped(&rows)?;
+        Ok((rows, kept.pad_axis(2, (0, growth.capacity - kept.shape()[2]), 0)?.into()))
+    }
+}

@@ -1,0 +1,80 @@
+//! Finds a decoder's caches, and the steps that follow their length, which changes with each token.
+
+use super::{Slot, SlotInfo, Step};
+use crate::ir::Graph;
+use crate::lowering::Usage;
+
+/// Marks the steps that are built anew on each run, so that the stretches between them can be compiled once.
+pub fn mark_direct_steps(graph: &Graph, slot_count: usize, steps: &mut [Step]) {
+    let mut grows = vec![false; slot_count];
+    let is_free_input =
+        |slot: &Slot| graph.inputs.contains(slot) && graph.values[*slot].fixed_shape().is_none();
+    for step in steps.iter_mut() {
+        let presents: Vec<_> = step.results().filter(|slot| graph.outputs.contains(slot)).collect();
+        if step.lowering.properties.lengthens && !presents.is_empty() {
+            let pasts: Vec<_> = step
+                .reads()
+                .filter(is_free_input)
+                .filter(|&slot| graph.values[slot].rank() >= Some(3))
+                .collect();
+            pasts
+                .iter()
+                .chain(presents.iter().filter(|_| !pasts.is_empty()))
+                .for_each(|&slot| grows[slot] = true);
+        }
+        for &(slot, usage) in &step.operands {
+            grows[slot] |= matches!(usage, Usage::Past { .. });
+        }
+    }
+
+    // A product with a cache ends its reach, and so does device work on the cache's dimensions.
+    let mut is_dimension = vec![false; slot_count];
+    for step in steps.iter_mut() {
+        let reads = |shape_only: bool| {
+            step.operands
+                .iter()
+                .any(|&(slot, usage)| grows[slot] && (usage == Usage::ShapeOnly) == shape_only)
+        };
+        let (carries, measures) =
+            (reads(false), reads(true) || step.must_fold && step.reads().any(|slot| is_dimension[slot]));
+        step.direct = carries || measures || step.lowering.properties.varies;
+        for slot in step.results() {
+            grows[slot] |= carries && !step.lowering.properties.heavy;
+            is_dimension[slot] = measures && step.must_fold;
+        }
+    }
+
+    // The host arithmetic that feeds a varying step varies too.
+    let mut varies = vec![false; slot_count];
+    for step in steps.iter_mut().rev() {
+        let feeds = step.must_fold && step.results().any(|slot| varies[slot]);
+        step.direct |= feeds;
+        for &(slot, usage) in &step.operands {
+            varies[slot] |= (feeds && usage != Usage::ShapeOnly)
+                || (step.lowering.properties.varies && usage == Usage::Host);
+        }
+    }
+}
+
+/// A cache stays in the caller's memory if only its own step needs the elements of its past and present.
+pub fn mark_caller_caches(graph: &Graph, slots: &mut [SlotInfo], steps: &[Step]) {
+    let (mut uses, mut measured) = (vec![0; slots.len()], vec![false; slots.len()]);
+    graph.outputs.iter().for_each(|&slot| uses[slot] += 1);
+    for &(slot, usage) in steps.iter().flat_map(|step| &step.operands) {
+        match usage {
+            Usage::ShapeOnly => measured[slot] = true,
+            _ => uses[slot] += 1,
+        }
+    }
+    for step in steps {
+        for &(past, usage) in &step.operands {
+            if let Usage::Past { present } = usage
+                && let Some(&Some(present)) = step.outputs.get(present)
+                && graph.inputs.contains(&past)
+                && (uses[past], uses[present], measured[present]) == (1, 1, false)
+            {
+                slots[past].present = graph.outputs.iter().position(|&output| output == present);
+            }
+        }
+    }
+}
