@@ -80,7 +80,10 @@ print([it.ep_name for it in ort.get_ep_devices()].count(ort_mlx.get_ep_name()))"
 
 
 BAD_OPTIONS = [
-    ({"devise": "gpu"}, 'unknown provider option "devise", valid options: device, precision, kv_cache, compile, cpu_nodes'),
+    (
+        {"devise": "gpu"},
+        'unknown provider option "devise", valid options: device, precision, kv_cache, compile, cpu_nodes',
+    ),
     ({"device": "tpu"}, 'device is "tpu", valid values: auto, gpu, cpu'),
     ({"compile": "yes"}, 'compile is "yes", valid values: auto, always, never'),
     *([] if HAS_GPU else [({"device": "gpu"}, "MLX has no GPU here")]),

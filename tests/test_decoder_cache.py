@@ -85,7 +85,9 @@ class Pair:
     def step(self, new, lengths, valid=None):
         got, want = self.run(new, lengths)
         for row, length in enumerate(np.atleast_1d(lengths)):
-            ours, theirs = ([it[row, :, : valid or length] for it in side] for side in (self.ours, self.theirs))
+            ours, theirs = (
+                [it[row, :, : valid or length] for it in side] for side in (self.ours, self.theirs)
+            )
             assert_same([got[row, :length], *ours], [want[row, :length], *theirs])
 
     def generate(self, prompt, end):

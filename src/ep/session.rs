@@ -76,14 +76,16 @@ impl Session {
         let mut copy = partition.copy()?;
         copy.adopt_interface(fused)?;
         let mut report = fuse::Report::default();
-        fuse::optimize(&mut copy.graph, &mut report);
+        fuse::optimize(&mut copy.graph, &copy.weights, self.options.precision, &mut report)?;
         if !report.applied.is_empty() {
             let counts: Vec<_> =
                 report.applied.iter().map(|(name, count)| format!("{count} {name}")).collect();
             self.info(&format!("fused: {}", counts.join(", ")));
         }
         report.near_misses.iter().for_each(|miss| self.settings.log.write(Level::Verbose, miss));
-        Program::load(Plan::new(&copy.graph)?, &self.settings, &copy.weights)
+        let program = Program::load(Plan::new(&copy.graph)?, &self.settings, &copy.weights)?;
+        self.info(&format!("loaded; MLX holds {} bytes for all sessions", mlx::release_spare_memory()?));
+        Ok(program)
     }
 
     fn info(&self, message: &str) {

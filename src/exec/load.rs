@@ -11,14 +11,10 @@ use super::stretch::Signatures;
 use super::trace::trace_step;
 use super::{Program, Settings, missing, read};
 use crate::error::Result;
-use crate::ir::{Constant, SMALL_TENSOR, Tensor, TensorView, WeightId};
+use crate::ir::{Constant, SMALL_TENSOR, Tensor, WeightSource};
 use crate::lowering::{Checks, Usage, Value};
 use crate::mlx::{self, Array, WeakArray};
 use crate::plan::{Plan, Slot, Stage, Step};
-
-pub trait WeightSource {
-    fn weight(&self, id: WeightId) -> Result<TensorView<'_>>;
-}
 
 /// Says how a constant came about, so that bodies which make the same one share it.
 #[derive(PartialEq, Eq, Hash)]

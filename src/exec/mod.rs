@@ -14,11 +14,9 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use load::WeightSource;
-
 use self::caches::Update;
 use crate::error::{Error, Result};
-use crate::ir::{DType, Tensor, TensorView};
+use crate::ir::{DType, Tensor, TensorView, WeightSource};
 use crate::log::Log;
 use crate::lowering::{CallerCache, Value};
 use crate::mlx::{self, Array, Device};

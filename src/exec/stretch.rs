@@ -113,6 +113,9 @@ impl<'a> Builder<'a> {
         let mut known = signatures.lock();
         let program = self.program;
         let fuse = program.settings.fuses() && !stretch.uses_float64;
+        // A decoder's lengths come round again in its next generation, which is no reason to compile each.
+        let just_seen = known.iter().next().is_some_and(|latest| *latest.0 == signature);
+        let waits = program.settings.compile == Compile::Auto && !just_seen;
         match known.get(&signature) {
             Some(Entry::Compiled(graph, traced)) => {
                 *way = Way::Replayed;
@@ -122,7 +125,8 @@ impl<'a> Builder<'a> {
                 self.adopt(stretch, traced, arrays)
             }
             Some(Entry::NeverCompile) => self.add_directly(stretch),
-            None if program.settings.compile == Compile::Auto => {
+            Some(Entry::SeenOnce) if waits && stretch.in_decoder => self.add_directly(stretch),
+            None if waits => {
                 known.put(signature, Entry::SeenOnce);
                 self.add_directly(stretch)
             }

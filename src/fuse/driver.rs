@@ -44,6 +44,18 @@ impl<'a> Rewrite<'a> {
         self.matcher.producer(self.get(name)?)
     }
 
+    pub fn producer(&self, value: ValueId) -> Option<&'a Node> {
+        self.matcher.producer(value)
+    }
+
+    /// A node's axes, from its attribute or its constant second input.
+    pub fn axes(&self, node: &Node) -> Option<Vec<i64>> {
+        match node.attribute("axes") {
+            Some(Attribute::Ints(axes)) => Some(axes.clone()),
+            _ => Some(self.info(node.input(1)?).small_constant()?.ints()),
+        }
+    }
+
     pub fn number(&self, name: &str) -> Option<f64> {
         Some(self.info(self.get(name)?).small_constant()?.get(0).float())
     }

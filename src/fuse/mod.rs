@@ -9,12 +9,16 @@ mod gelu;
 mod linear;
 mod norm;
 mod pattern;
+mod precision;
+mod rotary;
 mod siblings;
+mod twins;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use crate::ir::{Attribute, Graph};
+use crate::error::Result;
+use crate::ir::{Attribute, DType, Graph, WeightSource};
 
 /// What the rewrites did, for the log.
 #[derive(Default)]
@@ -32,15 +36,22 @@ static FUSIONS: LazyLock<Vec<driver::Fusion>> = LazyLock::new(|| {
         gelu::exact(),
         gelu::with_tanh(),
         linear::fusion(),
+        rotary::fusion(),
         angle::fusion(),
     ]
 });
 
-pub fn optimize(graph: &mut Graph, report: &mut Report) {
+/// `precision` is the type that float32 products are narrowed to, if any.
+pub fn optimize(
+    graph: &mut Graph,
+    weights: &dyn WeightSource,
+    precision: Option<DType>,
+    report: &mut Report,
+) -> Result<()> {
     for node in &mut graph.nodes {
         for (_, attribute) in &mut node.attributes {
             if let Attribute::Graph(body) = attribute {
-                optimize(Arc::make_mut(body), report);
+                optimize(Arc::make_mut(body), weights, precision, report)?;
             }
         }
     }
@@ -50,4 +61,10 @@ pub fn optimize(graph: &mut Graph, report: &mut Report) {
     driver::apply(graph, &[dequantize::fusion()], report);
     cleanup::remove_unused(graph);
     siblings::merge(graph, report);
+    twins::share(graph, weights, report)?;
+    if let Some(to) = precision {
+        precision::narrow(graph, to, weights, report)?;
+        cleanup::remove_unused(graph);
+    }
+    Ok(())
 }

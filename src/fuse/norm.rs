@@ -28,11 +28,7 @@ pub fn rms_norm() -> Fusion {
 /// The axes of a mean that keeps them.
 fn axes(rewrite: &Rewrite, mean: &Node) -> Result<Vec<i64>, Miss> {
     require(mean.int("keepdims").unwrap_or(1) == 1, "a mean drops its axes")?;
-    let axes = match mean.attribute("axes") {
-        Some(Attribute::Ints(axes)) => Some(axes.clone()),
-        _ => mean.input(1).and_then(|axes| rewrite.info(axes).small_constant()).map(|axes| axes.ints()),
-    };
-    axes.filter(|axes| !axes.is_empty()).ok_or("a mean has no constant axes")
+    rewrite.axes(mean).filter(|axes| !axes.is_empty()).ok_or("a mean has no constant axes")
 }
 
 fn norm(rewrite: &mut Rewrite) -> Result<Node, Miss> {

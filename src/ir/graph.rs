@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
-use super::{DType, Tensor};
+use super::{DType, Tensor, TensorView};
+use crate::error::Result;
 
 /// An index into `Graph::values`.
 pub type ValueId = usize;
 /// Names a large constant, which stays in ONNX Runtime's memory until the plan loads it.
 pub type WeightId = usize;
+
+pub trait WeightSource {
+    fn weight(&self, id: WeightId) -> Result<TensorView<'_>>;
+}
 
 #[derive(Debug, Clone, Default)]
 pub struct Graph {
@@ -83,6 +88,11 @@ impl Graph {
     pub fn add_value(&mut self, info: ValueInfo) -> ValueId {
         self.values.push(info);
         self.values.len() - 1
+    }
+
+    pub fn add_constant(&mut self, tensor: Tensor) -> ValueId {
+        let info = ValueInfo::tensor(String::new(), tensor.dtype());
+        self.add_value(ValueInfo { constant: Some(Constant::Small(tensor)), ..info })
     }
 
     /// For each value, the index of the node that makes it.

@@ -6,5 +6,7 @@ pub mod shape;
 mod tensor;
 
 pub use dtype::{DType, Types};
-pub use graph::{Attribute, Constant, Domain, Graph, Node, ValueId, ValueInfo, ValueType, WeightId};
+pub use graph::{
+    Attribute, Constant, Domain, Graph, Node, ValueId, ValueInfo, ValueType, WeightId, WeightSource,
+};
 pub use tensor::{Number, SMALL_TENSOR, Tensor, TensorView};

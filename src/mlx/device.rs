@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString};
 
 use super::call::check;
 use super::thread::on_thread;
-use super::{Array, sys};
+use super::{Array, memory, sys};
 use crate::error::{Error, Result, ensure};
 use crate::ir::DType;
 
@@ -78,6 +78,7 @@ fn describe(device: Device) -> Result<DeviceInfo> {
     if device == Device::Cpu {
         return Ok(DeviceInfo { description: "cpu".into(), rounds_to_tf32: false, largest_buffer });
     }
+    memory::limit_spare_memory(largest_buffer / 4)?;
     let name = Properties::of(target.handle)?.text(c"device_name").unwrap_or_default();
     let backend = if target.backend == Backend::Metal { "Metal" } else { "CUDA" };
     Ok(DeviceInfo {

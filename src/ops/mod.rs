@@ -44,6 +44,8 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
+pub use attention::SPELLED_MASK_AND_FACTORS;
+
 use crate::error::{Decline, Result, bail, catch_panic};
 use crate::ir::{Domain, Graph, Node};
 use crate::lowering::{Lowering, Parsed, Reader};

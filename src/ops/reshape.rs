@@ -48,27 +48,29 @@ fn reshaping(
 fn reshape(node: &mut Reader) -> Result<Lowering, Decline> {
     let (x, target) = (node.input(0, Types::ANY)?, node.host_input(1)?);
     let zero_copies = !node.attr_or("allowzero", false)?;
-    Ok(reshaping(x, move |cx, from| {
-        let asked = cx.ints(target)?;
-        let mut dims = asked.clone();
-        for (axis, dim) in dims.iter_mut().enumerate().filter(|(_, dim)| **dim == 0 && zero_copies) {
-            let Some(&copied) = from.get(axis) else {
-                bail!("shape {from:?} has no axis {axis} for {asked:?} to copy")
-            };
-            *dim = copied;
-        }
-        if let Some(free) = dims.iter().position(|&dim| dim == -1) {
-            let others = shape::splice(&dims, free, &[]);
-            ensure!(
-                others.iter().all(|&dim| dim >= 0),
-                "shape {asked:?} may have one -1 and no other negative dimension"
-            );
-            let (total, known) = (shape::size(from)?, shape::size(&others)?);
-            ensure!(known > 0 && total % known == 0, "shape {from:?} cannot be reshaped to {asked:?}");
-            dims[free] = total / known;
-        }
-        Ok(dims)
-    }))
+    Ok(reshaping(x, move |cx, from| reshaped(from, &cx.ints(target)?, zero_copies)))
+}
+
+/// The shape that `Reshape` gives, with its 0 and -1 worked out.
+pub fn reshaped(from: &[i64], asked: &[i64], zero_copies: bool) -> Result<Vec<i64>> {
+    let mut dims = asked.to_vec();
+    for (axis, dim) in dims.iter_mut().enumerate().filter(|(_, dim)| **dim == 0 && zero_copies) {
+        let Some(&copied) = from.get(axis) else {
+            bail!("shape {from:?} has no axis {axis} for {asked:?} to copy")
+        };
+        *dim = copied;
+    }
+    if let Some(free) = dims.iter().position(|&dim| dim == -1) {
+        let others = shape::splice(&dims, free, &[]);
+        ensure!(
+            others.iter().all(|&dim| dim >= 0),
+            "shape {asked:?} may have one -1 and no other negative dimension"
+        );
+        let (total, known) = (shape::size(from)?, shape::size(&others)?);
+        ensure!(known > 0 && total % known == 0, "shape {from:?} cannot be reshaped to {asked:?}");
+        dims[free] = total / known;
+    }
+    Ok(dims)
 }
 
 fn flatten(node: &mut Reader) -> Result<Lowering, Decline> {

@@ -1,14 +1,17 @@
 //! Rotary position embeddings, from tables of cosines and sines.
 
 use super::attention::{merge_heads, split_heads};
-use super::{Op, microsoft, onnx};
+use super::{Op, fused, microsoft, onnx};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
 use crate::lowering::{Bounds, Context, In, Lowering, Reader};
-use crate::mlx::{Array, Formula};
+use crate::mlx::{Array, Formula, guard};
 
-pub const OPS: &[Op] =
-    &[onnx("RotaryEmbedding", 23..=23, standard), microsoft("RotaryEmbedding", contributed)];
+pub const OPS: &[Op] = &[
+    onnx("RotaryEmbedding", 23..=23, standard),
+    microsoft("RotaryEmbedding", contributed),
+    fused("SpelledRotary", spelled),
+];
 
 /// Turns pairs of elements of heads `[B, H, S, D]`: both results of a pair `(a, b)` are `a * first + b * second`.
 #[derive(Clone)]
@@ -125,4 +128,44 @@ fn contributed(node: &mut Reader) -> Result<Lowering, Decline> {
         }
         rotary.apply(cx, Some(positions))
     }))
+}
+
+/// `x * cos + swapped * sin`, where `fuse` found `swapped` to join two slices of `x`, the first negated.
+/// If they are its halves, `swapped` is never computed.
+fn spelled(node: &mut Reader) -> Result<Lowering, Decline> {
+    let x = node.input(0, Types::GPU_FLOAT)?;
+    let (cos, sin, swapped) = (node.input_like(1, x)?, node.input_like(2, x)?, node.input_like(3, x)?);
+    let (high, starts) = (node.shape_input(4)?, [node.host_input(5)?, node.host_input(6)?]);
+    let axes: Vec<i64> = node.required("axes")?;
+    let tables = [(1, Types::GPU_FLOAT), (2, Types::GPU_FLOAT)];
+    let first = node.prepared("first rotary factor", &tables, |it| low_then_high(&it[0], &it[1]))?;
+    let second = node.prepared("second rotary factor", &tables, |it| low_then_high(&it[1].neg()?, &it[0]))?;
+    Ok(Lowering::new(move |cx| {
+        let (x, table) = (cx.array(x)?, cx.shape(cos));
+        let (last, half) = (x.rank().max(1) - 1, x.shape().last().map_or(0, |head| head / 2));
+        let halves = axes.iter().all(|&axis| shape::axis(axis, x.rank()).is_ok_and(|axis| axis == last))
+            && (cx.shape(swapped) == x.shape()
+                && cx.shape(high)[last] == half
+                && x.shape()[last] == 2 * half)
+            && (cx.ints(starts[0])? == [half] && cx.ints(starts[1])? == [0]);
+        let fits = table == cx.shape(sin)
+            && table.last() == x.shape().last()
+            && shape::broadcasts_to(&table, x.shape());
+        if !(halves && fits && x.rank() < guard::MAX_RANK) {
+            return x.mul(cx.array(cos)?)?.add(cx.array(swapped)?.mul(cx.array(sin)?)?);
+        }
+        let paired = |it: &Array| it.split_axis(it.rank() - 1, &[2, half]);
+        let [a, b] = paired(&x)?.chunks(last)?;
+        TURN.apply([a, b, paired(&cx.array(first)?)?, paired(&cx.array(second)?)?], cx.fuses_formulas())?
+            .reshape(x.shape())
+    }))
+}
+
+/// The first half of one table and the second of the other, widened. Unused unless their shapes agree.
+fn low_then_high(low: &Array, high: &Array) -> Result<Array> {
+    let Some(&length) = low.shape().last().filter(|_| low.shape() == high.shape()) else {
+        return low.widen();
+    };
+    let (last, half) = (low.rank() - 1, length / 2);
+    Array::concat(&[low.narrow(last, 0, half)?, high.narrow(last, half, length - half)?], last)?.widen()
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use super::api::{call, get, list, text};
 use super::{Api, attribute, sys, value};
 use crate::error::{Error, Result, ensure};
-use crate::exec::WeightSource;
+
 use crate::ir::{
     Attribute, Constant, Domain, Graph, Node, SMALL_TENSOR, TensorView, ValueId, ValueInfo, ValueType,
-    WeightId, shape,
+    WeightId, WeightSource, shape,
 };
 
 /// Every stage recurses into bodies, some on a caller's small stack.

@@ -1,6 +1,6 @@
 //! Cuts the steps into stages, each of which is one evaluation, and each stage into stretches.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use super::{Slot, SlotInfo, Step};
 use crate::ir::DType;
@@ -23,6 +23,7 @@ pub struct Stage {
 pub struct Stretch {
     pub steps: Vec<Step>,
     pub can_compile: bool,
+    pub in_decoder: bool,
     /// What it reads from before it, constants aside.
     pub live_in: Vec<Slot>,
     /// What is read of it afterwards.
@@ -44,15 +45,26 @@ impl Stage {
         matches!(self.first_step().lowering.action, Action::Control(_))
     }
 
-    fn push(&mut self, step: Step, slots: &[SlotInfo]) {
-        let can_compile = !step.direct && !stands_alone(&step);
-        if self.stretches.last().is_none_or(|last| last.can_compile != can_compile) {
-            self.stretches.push(Stretch { can_compile, ..Stretch::default() });
+    /// Each step goes into the earliest stretch of its kind that its operands allow, which makes the fewest.
+    fn new(steps: Vec<Step>, slots: &[SlotInfo]) -> Self {
+        let (mut stretches, mut made_in) = (Vec::<Stretch>::new(), HashMap::new());
+        for step in steps {
+            let can_compile = !step.direct && !stands_alone(&step);
+            let earliest: usize =
+                step.reads().filter_map(|slot| made_in.get(&slot).copied()).max().unwrap_or(0);
+            let index = earliest + usize::from((earliest % 2 == 1) != can_compile);
+            while stretches.len() <= index {
+                stretches.push(Stretch { can_compile: stretches.len() % 2 == 1, ..Stretch::default() });
+            }
+            made_in.extend(step.results().map(|slot| (slot, index)));
+            stretches[index].uses_float64 |=
+                step.reads().chain(step.results()).any(|slot| slots[slot].dtype == Some(DType::F64));
+            stretches[index].steps.push(step);
         }
-        let stretch = self.stretches.last_mut().expect("just made");
-        stretch.uses_float64 |=
-            step.reads().chain(step.results()).any(|slot| slots[slot].dtype == Some(DType::F64));
-        stretch.steps.push(step);
+        stretches.retain(|stretch| !stretch.steps.is_empty());
+        let in_decoder = stretches.len() > 1;
+        stretches.iter_mut().for_each(|stretch| stretch.in_decoder = in_decoder);
+        Self { stretches, ..Self::default() }
     }
 }
 
@@ -61,7 +73,7 @@ fn stands_alone(step: &Step) -> bool {
 }
 
 pub fn cut(slots: &[SlotInfo], steps: Vec<Step>, outputs: &[Slot]) -> Vec<Stage> {
-    let mut stages: Vec<Stage> = Vec::new();
+    let mut stages: Vec<Vec<Step>> = Vec::new();
     // The stage that makes each slot, and whether it does so on the device.
     let mut made_in: Vec<Option<(usize, bool)>> = vec![None; slots.len()];
     for step in steps {
@@ -69,14 +81,15 @@ pub fn cut(slots: &[SlotInfo], steps: Vec<Step>, outputs: &[Slot]) -> Vec<Stage>
             let on_host = usage == Usage::Host || (step.must_fold && usage == Usage::Any);
             on_host && made_in[slot].is_some_and(|(stage, on_device)| on_device && stage + 1 == stages.len())
         };
-        let open = stages.last().is_some_and(|stage| !stands_alone(stage.first_step()));
+        let open = stages.last().is_some_and(|stage| !stands_alone(&stage[0]));
         if !open || stands_alone(&step) || step.operands.iter().any(waits_for_device) {
-            stages.push(Stage::default());
+            stages.push(Vec::new());
         }
         let current = stages.len() - 1;
         step.results().for_each(|slot| made_in[slot] = Some((current, !step.must_fold)));
-        stages[current].push(step, slots);
+        stages[current].push(step);
     }
+    let mut stages: Vec<_> = stages.into_iter().map(|steps| Stage::new(steps, slots)).collect();
 
     let mut read_later = vec![false; slots.len()];
     outputs.iter().for_each(|&slot| read_later[slot] = true);

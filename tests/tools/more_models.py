@@ -6,7 +6,20 @@ from pathlib import Path
 
 import corpus
 import numpy as np
-from corpus import SENTENCES, Feed, Model, from_hub, from_optimum, from_wheel, photo_feeds, pixels, speech
+from corpus import (
+    SENTENCES,
+    SMOLLM,
+    Feed,
+    Model,
+    from_genai,
+    from_hub,
+    from_optimum,
+    from_wheel,
+    photo_feeds,
+    pixels,
+    smollm_feeds,
+    speech,
+)
 
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 OCR = "rapidocr-onnxruntime==1.4.4"
@@ -113,5 +126,13 @@ MODELS = [
     Model("t5-decoder", T5, t5("decoder_model_merged.onnx"), t5_decoder_feeds, export=True),
     Model(
         "wav2vec2", WAV2VEC, from_optimum(WAV2VEC, "automatic-speech-recognition"), wav2vec_feeds, export=True
+    ),
+    Model("smollm2-fp32", SMOLLM, from_genai("fp32", "cpu"), smollm_feeds, export=True),
+    Model(
+        "smollm2-optimum",
+        SMOLLM,
+        from_optimum(SMOLLM, "text-generation-with-past"),
+        smollm_feeds,
+        export=True,
     ),
 ]

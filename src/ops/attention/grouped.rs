@@ -202,8 +202,12 @@ impl Grouped {
         ensure!(last.size() == batch, "seqlens_k has shape {:?}, expected [{batch}]", last.shape());
         let first_prompt = added == total;
         // Padding would push a shorter row's tokens out of a sliding cache.
-Bounds { least: if first_prompt && !self.sliding { 0 } else { added - 1 }, greatest: total - 1, what: "seqlens_k" }
-            .check_all(last)?;
+        Bounds {
+            least: if first_prompt && !self.sliding { 0 } else { added - 1 },
+            greatest: total - 1,
+            what: "seqlens_k",
+        }
+        .check_all(last)?;
         let earlier: Vec<_> =
             last.ints().iter().map(|last| if first_prompt { 0 } else { last + 1 - added }).collect();
 

@@ -2,14 +2,21 @@
 //!
 //! The pattern cannot know the shapes. Those that the fused kernel does not take are computed as spelled.
 
+use std::ops::Range;
+
 use super::core::dead_rows;
 use crate::error::{Decline, Result};
 use crate::ir::{Types, shape};
-use crate::lowering::{Context, In, Lowering, Reader};
+use crate::lowering::{Context, HostIn, In, Lowering, Reader};
 use crate::mlx::{Array, Mask};
+use crate::ops::reshape::reshaped;
 use crate::ops::softmax::SoftmaxAxis;
 
 const MASK: usize = 3;
+/// The inputs that may be wider than the heads.
+pub const MASK_AND_FACTORS: Range<usize> = MASK..8;
+const MASK_SHAPES: usize = 8;
+const SHARED_HEADS: usize = 10;
 
 #[derive(Clone, Copy)]
 struct Spelled {
@@ -20,6 +27,10 @@ struct Spelled {
     mask: Option<(In, In)>,
     /// What multiplies the queries, the keys and the scores, and what divides the scores.
     factors: [Option<In>; 4],
+    /// What the scores are reshaped to before the mask is added, and after.
+    mask_shapes: Option<(HostIn, HostIn)>,
+    /// For the keys and the values: the heads that they repeat, and the expansion that repeats them.
+    shared_heads: Option<[(In, In); 2]>,
     softmax: SoftmaxAxis,
     /// The model replaces NaN weights, which a row of -inf gives, by 0.
     zero_dead_rows: bool,
@@ -28,7 +39,7 @@ struct Spelled {
 pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
     let queries = node.input(0, Types::GPU_FLOAT)?;
     let (turned_keys, values) = (node.input_like(1, queries)?, node.input_like(2, queries)?);
-    let mask = match node.optional_like(MASK, queries)? {
+    let mask = match node.optional_input(MASK, Types::GPU_FLOAT)? {
         Some(mask) => Some((
             mask,
             node.prepared("attention mask", &[(MASK, Types::GPU_FLOAT)], |it| it[0].to_attention_mask())?,
@@ -37,11 +48,26 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
     };
     let mut factors = [None; 4];
     for (index, factor) in factors.iter_mut().enumerate() {
-        *factor = node.optional_like(MASK + 1 + index, queries)?;
+        *factor = node.optional_input(MASK + 1 + index, Types::GPU_FLOAT)?;
     }
+    let mask_shapes = node.optional_host_input(MASK_SHAPES)?.zip(node.optional_host_input(MASK_SHAPES + 1)?);
+    let shares = node.has_input(SHARED_HEADS);
+    let mut shared =
+        |first| Ok::<_, Decline>((node.input_like(first, queries)?, node.shape_input(first + 1)?));
+    let shared_heads = if shares { Some([shared(SHARED_HEADS)?, shared(SHARED_HEADS + 2)?]) } else { None };
     let version = node.required("softmax_version")?;
     let (softmax, zero_dead_rows) = (SoftmaxAxis::read(node, version)?, node.required("zero_dead_rows")?);
-    let spelled = Spelled { queries, turned_keys, values, mask, factors, softmax, zero_dead_rows };
+    let spelled = Spelled {
+        queries,
+        turned_keys,
+        values,
+        mask,
+        factors,
+        mask_shapes,
+        shared_heads,
+        softmax,
+        zero_dead_rows,
+    };
     Ok(Lowering::new(move |cx| spelled.fused(cx)?.map_or_else(|| spelled.as_written(cx), Ok)).heavy())
 }
 
@@ -58,48 +84,89 @@ impl Spelled {
         Some(queries? * keys? * scores? / divisor?)
     }
 
+    /// The leading two of the four axes that the scores have when the mask is added, if the reshapes around
+    /// it change nothing else.
+    fn batch_and_heads(&self, cx: &Context, q: &Array, keys: i64) -> Option<[i64; 2]> {
+        let Some((in_heads, in_rows)) = self.mask_shapes else {
+            return shape::with_rank(q.shape(), 4)[..2].try_into().ok();
+        };
+        let scores = shape::splice(q.shape(), q.rank() - 1, &[keys]);
+        let unfolded = reshaped(&scores, &cx.ints(in_heads).ok()?, true).ok()?;
+        let folded = reshaped(&unfolded, &cx.ints(in_rows).ok()?, true).ok()?;
+        let [batch, heads, queries, keys] = unfolded[..] else { return None };
+        (folded == scores && scores == [batch.checked_mul(heads)?, queries, keys]).then_some([batch, heads])
+    }
+
+    /// The keys and values before their heads were repeated. The repeats are lazy, so they are never made.
+    fn unrepeated(&self, cx: &Context, k: &Array, v: &Array) -> Option<[Array; 2]> {
+        let original = |(shared, expanded): (In, In), repeated: &Array| {
+            let (shared, expanded) = (cx.array(shared).ok()?, cx.shape(expanded));
+            let [batch, heads, repeats, length, head] = expanded[..] else { return None };
+            (shared.shape() == [batch, heads, length, head]
+                && repeated.shape() == [batch, heads * repeats, length, head])
+            .then_some(shared)
+        };
+        let [keys, values] = self.shared_heads?;
+        Some([original(keys, k)?, original(values, v)?]).filter(|[k, v]| k.shape()[1] == v.shape()[1])
+    }
+
     fn fused(&self, cx: &Context) -> Result<Option<Array>> {
         let [q, k, v] = [self.queries, self.turned_keys, self.values].map(|input| cx.array(input));
         let (q, k, v, mask) = (q?, k?, v?, cx.optional(self.mask.map(|mask| mask.1))?);
         let rank = q.rank();
         let plain = (2..=4).contains(&rank) && [&k, &v].iter().all(|it| it.rank() == rank) && !k.is_empty();
-        let mask_fits = mask.as_ref().is_none_or(|mask| mask.rank() <= rank);
-        let Some(scale) =
-            self.scale(cx, rank).filter(|_| plain && mask_fits && self.softmax.is_last_of(rank))
+        let mask_fits =
+            mask.as_ref().is_none_or(|mask| mask.rank() <= if self.mask_shapes.is_some() { 4 } else { rank });
+        let scale = self.scale(cx, rank).filter(|_| plain && mask_fits && self.softmax.is_last_of(rank));
+        let Some((scale, leading)) =
+            scale.and_then(|it| Some((it, self.batch_and_heads(cx, &q, k.shape()[rank - 1])?)))
         else {
             return Ok(None);
         };
-        let (q, k, v) = (q.with_rank(4)?, k.with_rank(4)?.transposed()?, v.with_rank(4)?);
+        let result = shape::splice(q.shape(), rank - 1, &v.shape()[rank - 1..]);
+        let in_heads = |x: &Array| match self.mask_shapes {
+            Some(_) if x.shape()[0] == q.shape()[0] => x.split_axis(0, &leading),
+            _ => x.with_rank(4),
+        };
+        let (q, k, v) = (in_heads(&q)?, in_heads(&k.transposed()?)?, in_heads(&v)?);
         // A product broadcasts only a single key head.
         let broadcasts = k.shape()[1] == 1 || k.shape()[1] == q.shape()[1];
-        if !broadcasts || Array::attention_sizes(&q, &k, &v, mask.as_ref()).is_err() {
+        let same_rows = self.mask_shapes.is_none() || [&k, &v].iter().all(|it| it.shape()[..2] == leading);
+        if !broadcasts || !same_rows || Array::attention_sizes(&q, &k, &v, mask.as_ref()).is_err() {
             return Ok(None);
         }
+        let [k, v] = self.unrepeated(cx, &k, &v).unwrap_or([k, v]);
         let mut y = q.attend(&k, &v, scale, &mask.clone().map_or(Mask::None, Mask::Additive), None)?;
         if let Some(mask) = mask.filter(|_| self.zero_dead_rows) {
             y = y.replace(&dead_rows(&mask)?, 0)?;
         }
-        y.reshape(&y.shape()[4 - rank..]).map(Some)
+        y.reshape(&result).map(Some)
     }
 
     fn as_written(&self, cx: &Context) -> Result<Array> {
         let [query_factor, key_factor, score_factor, divisor] = self.factors;
-        let times = |x: Array, factor| cx.optional(factor)?.map_or(Ok(x.clone()), |factor| x.mul(factor));
+        let (in_heads, in_rows) = self.mask_shapes.unzip();
+        let times =
+            |x: Array, factor| cx.optional(factor)?.map_or(Ok(x.clone()), |it| x.mul(it.cast(x.dtype())?));
+        let reshape = |x: Array, to| {
+            cx.optional_ints(to)?.map_or(Ok(x.clone()), |to| x.reshape(&reshaped(x.shape(), &to, true)?))
+        };
         let product = times(cx.array(self.queries)?, query_factor)?
             .matmul(&times(cx.array(self.turned_keys)?, key_factor)?)?;
         let mut scores = times(product, score_factor)?;
         if let Some(divisor) = cx.optional(divisor)? {
-            scores = scores.div(divisor)?;
+            scores = scores.div(divisor.cast(scores.dtype())?)?;
         }
         if let Some((mask, _)) = self.mask {
+            scores = reshape(scores, in_heads)?;
             let (mask_shape, wanted) = (cx.shape(mask), scores.shape());
             crate::error::ensure!(
                 shape::broadcast(&mask_shape, wanted).is_ok(),
                 "the mask has shape {mask_shape:?}, which does not broadcast to the scores' {wanted:?}"
             );
-            scores = scores.add(cx.array(mask)?)?;
+            scores = reshape(scores.cast(mask.dtype)?.add(cx.array(mask)?)?, in_rows)?;
         }
-        let weights = self.softmax.apply(&scores, Array::softmax)?;
+        let weights = self.softmax.apply(&scores, Array::softmax)?.cast(self.values.dtype)?;
         if self.zero_dead_rows { weights.replace(&weights.is_nan()?, 0)? } else { weights }
             .matmul(&cx.array(self.values)?)
     }

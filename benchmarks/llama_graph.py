@@ -1,0 +1,134 @@
+"""A Llama of drawn 4-bit weights, as onnxruntime-genai's builder makes it with `prune_lm_head`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+BITS, BLOCK, HEAD, VOCABULARY, POSITIONS = 4, 32, 64, 49152, 8192
+EPSILON, ROPE_BASE = 1e-5, 100_000.0
+MICROSOFT = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    heads: int
+    key_heads: int
+    hidden: int
+
+    @property
+    def width(self) -> int:
+        return self.heads * HEAD
+
+
+ARCHITECTURES = {"135M": Architecture(30, 9, 3, 1536), "1.7B": Architecture(24, 32, 32, 8192)}
+
+# The packed bytes, [rows, blocks, bytes], and the float16 scales, [rows, blocks]. The zero point is 8.
+Matrix = tuple[np.ndarray, np.ndarray]
+
+
+def draw_matrices(size: Architecture) -> dict[str, Matrix]:
+    rng = np.random.default_rng(0)
+
+    def draw(rows: int, columns: int) -> Matrix:
+        packed = rng.bit_generator.random_raw(rows * columns * BITS // 64).view(np.uint8)
+        # Scales of either sign keep the products' mean at 0 and their deviation near 1.
+        scales = (np.float16([-0.2, 0.2]) / columns**0.5)[rng.integers(0, 2, (rows, columns // BLOCK), "i1")]
+        return packed.reshape(rows, columns // BLOCK, -1), scales
+
+    shapes = {
+        "qkv": ((size.heads + 2 * size.key_heads) * HEAD, size.width),
+        "o": (size.width, size.width),
+        "gate": (size.hidden, size.width),
+        "up": (size.hidden, size.width),
+        "down": (size.width, size.hidden),
+    }
+    layers = {f"{n}.{name}": draw(*shape) for n in range(size.layers) for name, shape in shapes.items()}
+    return {"words": draw(VOCABULARY, size.width), **layers}
+
+
+def cache_names(size: Architecture) -> list[str]:
+    return [f"{layer}.{kind}" for layer in range(size.layers) for kind in ("key", "value")]
+
+
+class Builder:
+    def __init__(self, size: Architecture, matrices: dict[str, Matrix]) -> None:
+        self.size, self.matrices = size, matrices
+        imports = [helper.make_opsetid("", 22), helper.make_opsetid(MICROSOFT, 1)]
+        self.model = onnx.ModelProto(ir_version=10, opset_import=imports, graph=onnx.GraphProto(name="llama"))
+        self.graph = self.model.graph
+        for name, (packed, scales) in matrices.items():
+            self.constant(packed, f"{name}.packed")
+            self.constant(scales, f"{name}.scales")
+
+    def constant(self, value: object, name: str = "") -> str:
+        name = name or f"constant{len(self.graph.initializer)}"
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def node(self, op: str, *inputs: str, also: tuple[str, ...] = (), **attributes: object) -> str:
+        result, (domain, _, op) = f"value{len(self.graph.node)}", op.rpartition(".")
+        self.graph.node.append(helper.make_node(op, inputs, [result, *also], domain=domain, **attributes))
+        return result
+
+    def product(self, x: str, name: str) -> str:
+        rows, blocks = self.matrices[name][1].shape
+        layout = {"N": rows, "K": blocks * BLOCK, "bits": BITS, "block_size": BLOCK}
+        return self.node(f"{MICROSOFT}.MatMulNBits", x, f"{name}.packed", f"{name}.scales", **layout)
+
+    def gain(self) -> str:
+        return self.constant(
+            np.random.default_rng(len(self.graph.node)).normal(1, 1e-3, self.size.width).astype("f2")
+        )
+
+    def add_and_norm(self, stream: str, x: str) -> tuple[str, str]:
+        total, op = f"sum{len(self.graph.node)}", f"{MICROSOFT}.SkipSimplifiedLayerNormalization"
+        return total, self.node(op, stream, x, self.gain(), also=("", "", total), epsilon=EPSILON)
+
+    def attention_inputs(self) -> list[str]:
+        one, angles = (
+            self.constant([1]),
+            np.outer(range(POSITIONS), ROPE_BASE ** -(np.arange(0, HEAD, 2) / HEAD)),
+        )
+        last = self.node("Sub", self.node("ReduceSum", "attention_mask", one, keepdims=0), one)
+        total = self.node("Gather", self.node("Shape", "attention_mask"), self.constant(1))
+        lengths = [self.node("Cast", it, to=TensorProto.INT32) for it in (last, total)]
+        return [*lengths, *(self.constant(table(angles).astype("f2")) for table in (np.cos, np.sin))]
+
+    def logits(self) -> str:
+        size, shared = self.size, self.attention_inputs()
+        table = self.node("Reshape", "words.packed", self.constant([VOCABULARY, -1]))
+        stream = self.node(
+            f"{MICROSOFT}.GatherBlockQuantized", table, "input_ids", "words.scales", block_size=BLOCK
+        )
+        x = self.node("SimplifiedLayerNormalization", stream, self.gain(), epsilon=EPSILON)
+        heads = {"num_heads": size.heads, "kv_num_heads": size.key_heads, "do_rotary": 1}
+        for n in range(size.layers):
+            inputs = [self.product(x, f"{n}.qkv"), "", "", f"past.{n}.key", f"past.{n}.value", *shared]
+            presents = (f"present.{n}.key", f"present.{n}.value")
+            x = self.node(f"{MICROSOFT}.GroupQueryAttention", *inputs, also=presents, **heads)
+            stream, x = self.add_and_norm(stream, self.product(x, f"{n}.o"))
+            gate, up = self.product(x, f"{n}.gate"), self.product(x, f"{n}.up")
+            x = self.node("Mul", self.node("Mul", gate, self.node("Sigmoid", gate)), up)
+            stream, x = self.add_and_norm(stream, self.product(x, f"{n}.down"))
+        return self.product(self.node("Gather", x, self.constant([-1]), axis=1), "words")
+
+
+def build(size: Architecture, matrices: dict[str, Matrix]) -> bytes:
+    builder, info, half = Builder(size, matrices), helper.make_tensor_value_info, TensorProto.FLOAT16
+    graph = builder.graph
+    builder.logits()
+    graph.node[-1].output[0] = "logits"
+    graph.input.extend(
+        [
+            info("input_ids", TensorProto.INT64, ["B", "S"]),
+            info("attention_mask", TensorProto.INT64, ["B", "T"]),
+        ]
+    )
+    graph.output.append(info("logits", half, ["B", 1, VOCABULARY]))
+    for name in cache_names(size):
+        graph.input.append(info(f"past.{name}", half, ["B", size.key_heads, "P", HEAD]))
+        graph.output.append(info(f"present.{name}", half, ["B", size.key_heads, "L", HEAD]))
+    return builder.model.SerializeToString()

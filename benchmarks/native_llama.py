@@ -1,0 +1,64 @@
+"""The same Llama in mlx-lm, generating through its own loop."""
+
+import time
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from llama_graph import BITS, BLOCK, EPSILON, HEAD, ROPE_BASE, VOCABULARY, Architecture, Matrix
+from mlx_lm.generate import generate_step
+from mlx_lm.models import cache, llama
+
+
+def assign(layer: nn.Module, matrix: Matrix, rows: slice = slice(None)) -> None:
+    packed, scales = matrix[0][rows], matrix[1][rows]
+    # Passing through a kernel leaves the weights where the device keeps its own results.
+    layer.weight = mx.array(packed.reshape(len(packed), -1).view(np.uint32)) * 1
+    layer.scales = mx.array(scales) * 1
+    layer.biases = layer.scales * -(2 ** (BITS - 1))
+
+
+class Generator:
+    def __init__(self, size: Architecture, matrices: dict[str, Matrix]) -> None:
+        self.model = llama.Model(
+            llama.ModelArgs(
+                model_type="llama",
+                hidden_size=size.width,
+                num_hidden_layers=size.layers,
+                intermediate_size=size.hidden,
+                num_attention_heads=size.heads,
+                num_key_value_heads=size.key_heads,
+                vocab_size=VOCABULARY,
+                rms_norm_eps=EPSILON,
+                rope_theta=ROPE_BASE,
+            )
+        )
+        self.model.set_dtype(mx.float16)
+        nn.quantize(self.model, group_size=BLOCK, bits=BITS)
+        assign(self.model.model.embed_tokens, matrices["words"])
+        keys, values = size.width, size.width + size.key_heads * HEAD
+        for n, layer in enumerate(self.model.layers):
+            for part, rows in {"q": slice(keys), "k": slice(keys, values), "v": slice(values, None)}.items():
+                assign(layer.self_attn[f"{part}_proj"], matrices[f"{n}.qkv"], rows)
+            assign(layer.self_attn.o_proj, matrices[f"{n}.o"])
+            for part in ("gate", "up", "down"):
+                assign(layer.mlp[f"{part}_proj"], matrices[f"{n}.{part}"])
+        mx.eval(self.model.parameters())
+        self.cache = cache.make_prompt_cache(self.model)
+
+    def prefill(self, prompt: np.ndarray, cache_to_host: bool = False) -> np.ndarray:
+        """The last token's logits, from one pass."""
+        self.cache = cache.make_prompt_cache(self.model)
+        last = self.model.model(mx.array(prompt[None]), self.cache)[:, -1]
+        logits = self.model.model.embed_tokens.as_linear(last)
+        rows = [it[:, :, : len(prompt)] for layer in self.cache for it in (layer.keys, layer.values)]
+        results = [logits, mx.stack(rows)] if cache_to_host else [logits]
+        mx.eval(results)
+        on_host = [np.array(it) for it in results]
+        return on_host[0][0]
+
+    def step_seconds(self, context: int, tokens: int) -> list[float]:
+        """Rewinds to `context`, and times each later token."""
+        cache.trim_prompt_cache(self.cache, self.cache[0].offset - context)
+        steps = generate_step(mx.array([0]), self.model, max_tokens=tokens + 2, prompt_cache=self.cache)
+        return list(np.diff([time.perf_counter() for _ in steps])[1:])

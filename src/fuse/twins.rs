@@ -1,0 +1,60 @@
+//! A weight that repeats another, in any shape or transposed, becomes a view of it. Exporters store tied
+//! embeddings twice, and ONNX Runtime does so when it folds a `Reshape` or `Transpose` of one.
+
+use std::collections::HashMap;
+
+use super::Report;
+use crate::error::Result;
+use crate::ir::{Constant, DType, Domain, Graph, Node, Tensor, TensorView, ValueId, WeightSource};
+
+pub fn share(graph: &mut Graph, weights: &dyn WeightSource, report: &mut Report) -> Result<()> {
+    let consumers = graph.consumers();
+    let mut candidates: Vec<_> =
+        (0..graph.values.len()).filter(|&value| !consumers[value].is_empty()).collect();
+    // A table keeps its layout, which suits both looking rows up and multiplying.
+    candidates.sort_by_key(|&value| !consumers[value].iter().any(|&reader| graph.nodes[reader].is("Gather")));
+
+    let mut originals: HashMap<_, Vec<(ValueId, TensorView)>> = HashMap::new();
+    let mut views = Vec::new();
+    for value in candidates {
+        let info = &graph.values[value];
+        let (Some(&Constant::Weight(id)), Some(dtype)) =
+            (info.constant.as_ref(), info.dtype().filter(|it| it.bits() >= 8))
+        else {
+            continue;
+        };
+        let (name, tensor) = (info.name.clone(), weights.weight(id)?);
+        let alike = originals.entry((dtype, tensor.size())).or_default();
+        let view = if let Some(&(original, _)) = alike.iter().find(|it| it.1.bytes() == tensor.bytes()) {
+            let dims = graph.add_constant(Tensor::vector(DType::I64, tensor.shape().iter().copied()));
+            Node::new(&name, Domain::Onnx, "Reshape", &[Some(original), Some(dims)], &[])
+        } else if let Some(&(original, _)) = alike.iter().find(|it| are_transposes(&it.1, &tensor)) {
+            Node::new(&name, Domain::Onnx, "Transpose", &[Some(original)], &[])
+        } else {
+            alike.push((value, tensor));
+            continue;
+        };
+        graph.values[value].constant = None;
+        views.push(Node { outputs: vec![Some(value)], ..view });
+        *report.applied.entry("tied weight").or_default() += 1;
+    }
+    graph.nodes.splice(0..0, views);
+    Ok(())
+}
+
+fn are_transposes(a: &TensorView, b: &TensorView) -> bool {
+    /// Rows of `a` that are compared together, so that reading down their columns stays in the cache.
+    const BAND: usize = 64;
+    let &[rows, columns] = a.shape() else { return false };
+    if b.shape() != [columns, rows] {
+        return false;
+    }
+    let (rows, columns, size) = (rows as usize, columns as usize, a.dtype().size());
+    let same = |row: usize, column: usize| {
+        a.bytes()[(row * columns + column) * size..][..size]
+            == b.bytes()[(column * rows + row) * size..][..size]
+    };
+    (0..rows)
+        .step_by(BAND)
+        .all(|top| (0..columns).all(|column| (top..rows.min(top + BAND)).all(|row| same(row, column))))
+}
