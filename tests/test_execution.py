@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from harness import assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse
+from harness import Node, assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse
 
 
 def traces(capfd):
@@ -111,3 +111,11 @@ def test_a_fault_among_constants_fails_the_load_and_names_the_node():
     )
     with pytest.raises(Exception, match='Gather "early": index 2000 is out of range'):
         on_mlx(model)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_transposed_convolutions_that_differ_only_in_stride(groups):
+    x, weights = normal(2, 4, 3, 5), normal(4, 3, 3, 2)
+    for strides in [2, 2], [3, 2], [1, 1], [2, 2]:
+        node = Node("ConvTranspose", x, weights, strides=strides, group=groups)
+        check(node.model(), node.feed())

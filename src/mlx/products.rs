@@ -1,26 +1,14 @@
-//! Matrix products, convolutions and transforms.
+//! Matrix products and transforms.
 
 use std::ffi::CStr;
 
-use super::call::{ArrayList, build, int, ints};
+use super::call::{ArrayList, build, int};
 use super::device::{self, Device};
 use super::guard::{self, Primitive};
 use super::reduction::kernel_dtype;
 use super::{Array, Operand, sys};
 use crate::error::{Result, ensure};
 use crate::ir::{DType, shape};
-
-/// Each list has one entry for each of the one to three spatial axes.
-#[derive(Debug, Clone)]
-pub struct Convolution {
-    pub strides: Vec<i64>,
-    pub pads: Vec<(i64, i64)>,
-    pub kernel_dilations: Vec<i64>,
-    /// Spreads the input out with zeros, which makes a transposed convolution.
-    pub input_dilations: Vec<i64>,
-    pub groups: i64,
-    pub flip_kernel: bool,
-}
 
 /// `N` rows of `K` weights, each `scale * q + bias` with one scale and bias for each group in a row.
 pub struct QuantizedMatrix {
@@ -110,42 +98,6 @@ impl Array {
             (given(matrices.group)?, given(matrices.bits)?, Self::raw_or_unset(None));
         build!([&x, &scales] mlx_gather_qmm(
             x.raw(), matrices.words.raw(), scales.raw(), biases.raw(), every_row, chosen.raw(), true, group, bits, c"affine".as_ptr(), false
-        ))?
-        .cast(self.dtype())
-    }
-
-    /// Channels last: `self` is `[N, spatial..., C]` and `weights` is `[M, kernel..., C / groups]`.
-    /// Neither may be empty, and the kernel must fit the padded input.
-    pub fn convolve(&self, weights: &Self, convolution: &Convolution) -> Result<Self> {
-        guard::require(Primitive::Product, self.dtype())?;
-        let Convolution { groups, flip_kernel, .. } = *convolution;
-        let (last, spatial) = (self.rank() - 1, self.rank() - 2);
-        if spatial == 3 && groups > 1 {
-            // MLX has no groups in three dimensions.
-            let (inputs, outputs) = (self.shape()[last] / groups, weights.shape()[0] / groups);
-            let single = Convolution { groups: 1, ..convolution.clone() };
-            let part = |group| {
-                self.narrow(last, group * inputs, inputs)?
-                    .convolve(&weights.narrow(0, group * outputs, outputs)?, &single)
-            };
-            return Self::concat(&(0..groups).map(part).collect::<Result<Vec<_>>>()?, last);
-        }
-        let wide = kernel_dtype(self.dtype())?;
-        let (x, w) = (self.cast(wide)?, weights.to_array(self.dtype())?.cast(wide)?);
-        let (before, after): (Vec<_>, Vec<_>) = convolution.pads.iter().copied().unzip();
-        let lists = [
-            &convolution.strides,
-            &before,
-            &after,
-            &convolution.kernel_dilations,
-            &convolution.input_dilations,
-        ];
-        let lists = lists.iter().map(|list| ints(list)).collect::<Result<Vec<_>>>()?;
-        assert!(lists.iter().all(|list| list.len() == spatial));
-        let ([strides, before, after, kernel, input], groups) =
-            (std::array::from_fn(|at| lists[at].as_ptr()), int(groups)?);
-        build!([&x, &w] mlx_conv_general(
-            x.raw(), w.raw(), strides, spatial, before, spatial, after, spatial, kernel, spatial, input, spatial, groups, flip_kernel
         ))?
         .cast(self.dtype())
     }
