@@ -85,6 +85,8 @@ BAD_OPTIONS = [
         'unknown provider option "devise", valid options: device, precision, kv_cache, compile, cpu_nodes',
     ),
     ({"device": "tpu"}, 'device is "tpu", valid values: auto, gpu, cpu'),
+    ({"precision": "fp8"}, 'precision is "fp8", valid values: model, fp16, bf16'),
+    ({"kv_cache": "gpu"}, 'kv_cache is "gpu", valid values: host, device'),
     ({"compile": "yes"}, 'compile is "yes", valid values: auto, always, never'),
     *([] if HAS_GPU else [({"device": "gpu"}, "MLX has no GPU here")]),
 ]

@@ -1,8 +1,10 @@
 """Signatures, compiled graphs, sync points and checks on computed indices."""
 
+import mmap
 import re
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 from harness import Node, assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse
 
@@ -119,3 +121,35 @@ def test_transposed_convolutions_that_differ_only_in_stride(groups):
     for strides in [2, 2], [3, 2], [1, 1], [2, 2]:
         node = Node("ConvTranspose", x, weights, strides=strides, group=groups)
         check(node.model(), node.feed())
+
+
+def test_page_aligned_inputs_that_are_also_outputs():
+    """Metal reads such inputs in place. Each output is bound over the input that the other one is made of."""
+    session = on_mlx(parse("g (float[N] a, float[N] b) => (c, d) { c = Identity(b) d = Neg(a) }"))
+    pages = np.frombuffer(mmap.mmap(-1, 2**21), "f4")
+    a, b = pages[-pages.ctypes.data % 2**14 // 4 :][: 2**18].reshape(2, -1)
+    for _ in range(3):
+        a[:], b[:] = before = normal(2, 2**17)
+        assert_same(session.run(None, {"a": a, "b": b}), [before[1], -before[0]])
+        binding = session.io_binding()
+        for source, result, array in [("a", "c", a), ("b", "d", b)]:
+            value = ort.OrtValue.ortvalue_from_numpy(array)
+            binding.bind_ortvalue_input(source, value)
+            binding.bind_ortvalue_output(result, value)
+        session.run_with_iobinding(binding)
+        assert_same([a, b], [before[1], -before[0]])
+
+
+def test_an_exported_decoder_compiles_nothing_for_later_tokens(capfd):
+    model = parse(
+        """g (float[1,2,1,8] x, float[1,2,P,8] past) => (y, present) {
+            a = Tanh(x) q = Mul(a, x) present = Concat <axis = 2> (past, a)
+            keys = Transpose <perm = [0, 1, 3, 2]> (present) s = MatMul(q, keys) w = Softmax(s)
+            mixed = MatMul(w, present) gate = Sigmoid(mixed) y = Mul(mixed, gate) }"""
+    )
+    ours, reference = on_mlx(model, log_level=0), on_cpu(model)
+    for generation in range(2):
+        for length in range(1, 9):
+            feed = {"x": normal(1, 2, 1, 8), "past": normal(1, 2, length, 8)}
+            assert_same(ours.run(None, feed), reference.run(None, feed))
+        assert [how for how, _ in traces(capfd)] == ([] if generation else ["built", "compiled"])

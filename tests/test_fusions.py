@@ -214,3 +214,94 @@ def test_a_convolution_chain_with_everything_that_keeps_its_layout():
         higher=normal(2, 1, 1, 1, 1),
     )
     check(model, {"x": normal(2, 4, 5, 6)}, {"x": normal(1, 4, 4, 4)})
+
+
+def rotary_body(high_start="middle", low_start="first", axis="last", order="minus, low_half"):
+    return f"""dims = Shape <start = 3> (x) middle = Div(dims, pair)
+        high_half = Slice(x, {high_start}, end, {axis}) minus = Neg(high_half)
+        low_half = Slice(x, {low_start}, middle, {axis}) swapped = Concat <axis = -1> ({order})
+        a = Mul(x, cos) b = Mul(sin, swapped) y = Add(a, b)"""
+
+
+@pytest.mark.parametrize(
+    ("want", "body"),
+    [
+        ("1 rotary", rotary_body()),
+        ("1 rotary", rotary_body(high_start="pair", low_start="pair")),
+        ("1 rotary", rotary_body(low_start="first", high_start="back")),
+        ("", rotary_body(order="low_half, minus")),
+    ],
+)
+def test_rotary(want, body, capfd):
+    """Tables whose halves differ, tables that broadcast, and a head of odd size."""
+    sizes = [([2, 3, 5, 8], [2, 1, 5, 8]), ([1, 3, 5, 8], [2, 1, 1, 8]), ([2, 3, 5, 8], [1, 1, 5, 1])]
+    sizes += [([1, 1, 2, 7], [1, 1, 2, 7])] * (body == rotary_body())
+    feeds = [{"x": normal(*x), "cos": normal(*table), "sin": normal(*table)} for x, table in sizes]
+    numbers = {"pair": 2, "first": 0, "last": 3, "end": 2**62, "back": -4}
+    inputs = "float[B,H,S,D] x, float[?,1,?,?] cos, float[?,1,?,?] sin"
+    assert applied(fusions(capfd, inputs, body, feeds, **{k: i64([v]) for k, v in numbers.items()})) == want
+
+
+FOLDED = "p = MatMul(q, k) u = Reshape(p, there) b = Add(u, mask) m = Reshape(b, back)"
+MAPS = "w = Softmax <axis = -1> (m) maps = Reshape(w, there) r = Reshape(maps, back) y = MatMul(r, v)"
+
+
+@pytest.mark.parametrize("body", [f"{FOLDED} {SOFTMAX}", f"{FOLDED} {MAPS}", f"m = MatMul(q, k) {MAPS}"])
+@pytest.mark.parametrize(
+    ("there", "back", "kernels"), [([2, 3, 9, 9], [6, -1, 9], 1), ([2, 3, 9, 9], [1, 54, 9], 0)]
+)
+def test_attention_with_reshaped_scores(body, there, back, kernels, capfd):
+    feed = {"q": normal(6, 9, 4), "k": normal(6, 4, 9), "v": normal(6, 9, 3), "mask": normal(2, 1, 9, 9)}
+    inputs = "float[A,B,C] q, float[A,C,D] k, float[?,D,E] v, float[?,1,B,D] mask"
+    log = fusions(capfd, inputs, body, [feed], there=i64(there), back=i64(back))
+    assert applied(log) == "1 attention"
+    assert f"{kernels} attention calls that Metal fuses, 0 that" in log
+
+
+@pytest.mark.parametrize(("axis", "expanded"), [(2, [2, 2, 3, 7, 8]), (1, [2, 3, 2, 7, 8])])
+def test_attention_with_repeated_key_heads(axis, expanded, capfd):
+    """Only repeats along axis 2 are in the order of grouped attention."""
+    body = "".join(
+        f"{x}1 = Unsqueeze({x}, axis) {x}2 = Expand({x}1, expanded) {x}3 = Reshape({x}2, merged) "
+        for x in "kv"
+    )
+    body += "t = Transpose <perm = [0, 1, 3, 2]> (k3) m = MatMul(q, t) w = Softmax(m) y = MatMul(w, v3)"
+    feed = {"q": normal(2, 6, 3, 8), "k": normal(2, 2, 7, 8), "v": normal(2, 2, 7, 8)}
+    shapes = {"axis": i64([axis]), "expanded": i64(expanded), "merged": i64([2, 6, 7, 8])}
+    inputs = "float[B,H,L,D] q, float[B,G,S,D] k, float[B,G,S,D] v"
+    assert applied(fusions(capfd, inputs, body, [feed], **shapes)) == "1 attention"
+
+
+def test_half_precision_attention_with_a_float32_softmax(capfd):
+    body = "s = MatMul(q, k) m = Cast <to = 1> (s) w = Softmax(m) n = Cast <to = 10> (w) y = MatMul(n, v)"
+    feed = {name: normal(2, 2, 9, 9, dtype="f2", std=0.5) for name in "qkv"}
+    inputs = ", ".join(f"float16[B,H,L,L] {name}" for name in "qkv")
+    assert applied(fusions(capfd, inputs, body, [feed])) == "1 attention"
+
+
+def test_an_unread_output_of_a_branch_does_not_keep_attention_apart(capfd):
+    branch = f"() => (float[?,?,?,?] y, float[?,?,?,?] w) {{ {ATTENTION[0]} }}"
+    body = f"result, unread = If(keep) <then_branch = a {branch}, else_branch = b {branch}>"
+    feed = heads(5, 5) | {"keep": np.array(True)}
+    inputs = HEADS.replace("bool[B,1,L,S]", "bool")
+    assert applied(fusions(capfd, inputs, body, [feed], "result")) == "2 attention"
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_quantized_products_of_one_input_merge(flat, capfd):
+    rng, weights, body = np.random.default_rng(0), {}, ""
+    for name, rows, block in [("a", 5, 32), ("b", 12, 32), ("c", 7, 64)]:
+        blocks = -(-80 // block)
+        weights[f"{name}_bytes"] = rng.integers(0, 256, [rows, blocks, block // 2], "u1")
+        for part, value in [
+            ("scales", normal(rows, blocks)),
+            ("zeros", rng.integers(0, 256, [rows, -(-blocks // 2)], "u1")),
+        ]:
+            weights[f"{name}_{part}"] = value.ravel() if flat else value
+        weights[f"{name}_bias"] = normal(rows)
+        body += f"""{name} = com.microsoft.MatMulNBits <K = 80, N = {rows}, bits = 4, block_size = {block}>
+            (x, {name}_bytes, {name}_scales, {name}_zeros, "", {name}_bias) """
+    assert (
+        applied(fusions(capfd, "float[B,80] x", body, [{"x": normal(3, 80)}], "a, b, c", **weights))
+        == "1 merged product"
+    )

@@ -37,7 +37,7 @@ MODELS += [
     "t5-decoder",
     "wav2vec2",
 ]
-MODELS += ["smollm2-int4", "smollm2-int4-fp16"]
+MODELS += ["smollm2-int4", "smollm2-int4-fp16", "smollm2-fp32", "smollm2-optimum"]
 
 
 def run_tool(name, *arguments):

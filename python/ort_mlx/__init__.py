@@ -2,11 +2,20 @@
 
 import onnxruntime as _ort
 
+from ._genai import genai_model
 from ._library import get_device, get_ep_name, get_ep_names, get_library_path
 from ._runtime import append_execution_provider_library as _append
 from ._runtime import register, session
 
-__all__ = ["get_device", "get_ep_name", "get_ep_names", "get_library_path", "register", "session"]
+__all__ = [
+    "genai_model",
+    "get_device",
+    "get_ep_name",
+    "get_ep_names",
+    "get_library_path",
+    "register",
+    "session",
+]
 
 if not hasattr(_ort.SessionOptions, "append_execution_provider_library"):
     _ort.SessionOptions.append_execution_provider_library = _append

@@ -46,7 +46,7 @@ def register() -> None:
     _register(EP_NAME, get_library_path())
 
 
-def _as_text(value: object) -> str:
+def option_text(value: object) -> str:
     return (
         ",".join(map(str, value))
         if isinstance(value, Iterable) and not isinstance(value, str)
@@ -62,7 +62,7 @@ def append_execution_provider_library(
     devices = [device for device in devices if device.ep_name == name] or devices
     if not devices:
         raise RuntimeError(f"the library {path} offers no device on this machine")
-    provider, texts = devices[0].ep_name, {key: _as_text(value) for key, value in (options or {}).items()}
+    provider, texts = devices[0].ep_name, {key: option_text(value) for key, value in (options or {}).items()}
     added = _providers_added.setdefault(self, set())
     if provider in added:
         for key, text in texts.items():

@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::ir::{DType, Tensor, TensorView, WeightSource};
 use crate::log::Log;
 use crate::lowering::{CallerCache, Value};
-use crate::mlx::{self, Array, Device};
+use crate::mlx::{self, Array, Device, Loan};
 use crate::options::{Compile, KvCache};
 use crate::plan::{Plan, Slot};
 
@@ -103,20 +103,39 @@ impl Program {
     /// The results do not borrow from the caller's tensors.
     fn compute(&self, caller: &dyn Caller, use_mirrors: bool) -> Result<(Vec<Value>, Vec<Update>)> {
         let fed = Fed { inputs: caller.inputs()?, use_mirrors };
-        let enter = |(input, (tensor, &slot)): (usize, (&TensorView, &Slot))| -> Result<(Slot, Value)> {
+        // A mirror can be a view of an input, and outlives the run.
+        let lends = self.plan.inputs.iter().all(|&slot| self.plan.slots[slot].present.is_none());
+        let (mut frame, mut loans) = (Frame::new(), Vec::new());
+        for (input, (tensor, &slot)) in fed.inputs.iter().zip(&self.plan.inputs).enumerate() {
             let value = match &self.plan.slots[slot] {
                 info if info.present.is_some() => Value::Caller(
                     CallerCache { input, dtype: tensor.dtype(), shape: tensor.shape().to_vec() }.into(),
                 ),
                 info if info.on_host => tensor.to_shared().into(),
+                _ if lends => {
+                    loans.push(Array::borrow(tensor)?);
+                    loans[loans.len() - 1].array.clone().into()
+                }
                 _ => Array::upload(tensor)?.into(),
             };
-            Ok((slot, value))
-        };
-        self.run_stages(
-            fed.inputs.iter().zip(&self.plan.inputs).enumerate().map(enter).collect::<Result<_>>()?,
-            Some(&fed),
-        )
+            frame.insert(slot, value);
+        }
+        let (outputs, updates) = self.run_stages(frame, Some(&fed))?;
+        Ok((outputs.iter().map(|output| self.detached(output, &loans)).collect::<Result<_>>()?, updates))
+    }
+
+    /// The value, readable, and outside the inputs' memory, which the caller may have bound to an output too.
+    fn detached(&self, value: &Value, loans: &[Loan]) -> Result<Value> {
+        if matches!(value, Value::Caller(_)) || value.host().is_some() {
+            return Ok(value.clone());
+        }
+        let array = readable(value, self.settings.device)?;
+        let view = array.view().expect("a readable array has a view");
+        Ok(if loans.iter().any(|loan| loan.backs(&view)) {
+            view.to_shared().into()
+        } else {
+            array.clone().into()
+        })
     }
 
     /// Runs as the body of a control-flow op.
@@ -173,16 +192,20 @@ fn missing(slot: Slot) -> Error {
     Error::Internal(format!("value {slot} is read before it is made"))
 }
 
-/// Gives `look` an evaluated value's elements. Values that a stage exposed need no trip to the MLX thread.
-fn with_view<T>(value: &Value, device: Device, look: impl FnOnce(TensorView) -> Result<T>) -> Result<T> {
-    if let Some(tensor) = value.host() {
-        return look(Tensor::new(tensor.dtype(), tensor.shape().to_vec(), tensor.bytes().into())?);
+/// Values that a stage exposed need no trip to the MLX thread.
+fn readable(value: &Value, device: Device) -> Result<Array> {
+    match value {
+        Value::Device(array) if array.view().is_some() => Ok(array.clone()),
+        _ => mlx::run(device, || value.to_array()?.to_readable()),
     }
-    let readable = match value {
-        Value::Device(array) if array.view().is_some() => array.clone(),
-        _ => mlx::run(device, || value.to_array()?.to_readable())?,
-    };
-    look(readable.view().expect("a readable array has a view"))
+}
+
+/// Gives `look` an evaluated value's elements.
+fn with_view<T>(value: &Value, device: Device, look: impl FnOnce(TensorView) -> Result<T>) -> Result<T> {
+    match value.host() {
+        Some(tensor) => look(Tensor::new(tensor.dtype(), tensor.shape().to_vec(), tensor.bytes().into())?),
+        None => look(readable(value, device)?.view().expect("a readable array has a view")),
+    }
 }
 
 fn read(value: &Value, device: Device) -> Result<Tensor> {

@@ -33,6 +33,9 @@ pub fn fusion() -> Fusion {
     let weights = one_of([op("Cast", [&widened]), op("Softmax", [&scores]).named("softmax")]);
     let weights =
         weights.maybe(|it| op("Where", [&op("IsNaN", [&any("softmax")]), &number(0.0), it]).named("guarded"));
+    // An export that could return the maps reshapes them there and back.
+    let shown = |it: &Pattern| op("Reshape", [it, &any("as maps")]).named("maps");
+    let weights = weights.maybe(|it| op("Reshape", [&shown(it), &any("as weights")]).named("weights"));
     Fusion { name: "attention", pattern: op("MatMul", [&weights, &any("values")]), least_rank: 1, replace }
 }
 
@@ -78,7 +81,10 @@ fn replace(rewrite: &mut Rewrite) -> Result<Node, Miss> {
     require(only_widens, "the softmax is not in float32")?;
     let copies_zeros =
         |name| rewrite.node(name).is_none_or(|reshape| reshape.int("allowzero").unwrap_or(0) == 0);
-    require(copies_zeros("unfolded") && copies_zeros("folded"), "a reshape has allowzero")?;
+    require(
+        ["unfolded", "folded", "maps", "weights"].into_iter().all(copies_zeros),
+        "a reshape has allowzero",
+    )?;
     let softmax = rewrite.node("softmax").ok_or("there is no softmax")?;
     let mut attributes = vec![
         ("softmax_version", Attribute::Int(softmax.version.into())),
@@ -88,10 +94,8 @@ fn replace(rewrite: &mut Rewrite) -> Result<Node, Miss> {
     let mask = mask(rewrite)?;
     let mut inputs = ["queries", "keys", "values"].map(|name| rewrite.get(name)).to_vec();
     inputs.push(mask);
-    inputs.extend(
-        ["query factor", "key factor", "score factor", "divisor", "in heads", "in rows"]
-            .map(|name| rewrite.get(name)),
-    );
+    inputs.extend(["query factor", "key factor", "score factor", "divisor"].map(|name| rewrite.get(name)));
+    inputs.extend(["in heads", "in rows", "as maps", "as weights"].map(|name| rewrite.get(name)));
     inputs.extend(shared_keys_and_values(rewrite).into_iter().flatten().map(Some));
     Ok(rewrite.replacement(Domain::Fused, "SpelledAttention", &inputs, &attributes))
 }

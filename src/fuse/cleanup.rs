@@ -1,8 +1,9 @@
 //! Removes repeated and unused nodes.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use crate::ir::{Graph, Node, ValueId};
+use crate::ir::{Attribute, Graph, Node, ValueId};
 use crate::ops;
 
 pub fn simplify(graph: &mut Graph) {
@@ -31,6 +32,24 @@ fn merge_repeats(graph: &mut Graph) {
         }
     }
     graph.outputs.iter_mut().for_each(|value| *value = first[*value]);
+}
+
+/// Takes the outputs that nothing reads out of each `If` and its branches.
+pub fn remove_unused_branch_outputs(graph: &mut Graph) {
+    let consumers = graph.consumers();
+    let is_used = |value: &Option<ValueId>| {
+        value.is_some_and(|it| graph.outputs.contains(&it) || !consumers[it].is_empty())
+    };
+    for node in graph.nodes.iter_mut().filter(|node| node.is("If")) {
+        let used: Vec<_> = node.outputs.iter().map(is_used).collect();
+        node.outputs.retain(is_used);
+        for (_, attribute) in &mut node.attributes {
+            if let Attribute::Graph(branch) = attribute {
+                let outputs = &mut Arc::make_mut(branch).outputs;
+                *outputs = outputs.iter().zip(&used).filter(|it| *it.1).map(|it| *it.0).collect();
+            }
+        }
+    }
 }
 
 pub fn remove_unused(graph: &mut Graph) {

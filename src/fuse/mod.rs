@@ -48,6 +48,8 @@ pub fn optimize(
     precision: Option<DType>,
     report: &mut Report,
 ) -> Result<()> {
+    cleanup::remove_unused(graph);
+    cleanup::remove_unused_branch_outputs(graph);
     for node in &mut graph.nodes {
         for (_, attribute) in &mut node.attributes {
             if let Attribute::Graph(body) = attribute {

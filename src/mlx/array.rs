@@ -13,6 +13,19 @@ pub struct Array(Arc<Handle>);
 /// Finds an array again without keeping it alive.
 pub struct WeakArray(Weak<Handle>);
 
+/// An array that may lie in someone else's memory.
+pub struct Loan<'a> {
+    pub array: Array,
+    bytes: &'a [u8],
+}
+
+impl Loan<'_> {
+    /// Whether these elements lie in the borrowed memory.
+    pub fn backs(&self, view: &TensorView) -> bool {
+        self.bytes.as_ptr_range().contains(&view.bytes().as_ptr())
+    }
+}
+
 struct Handle {
     raw: sys::mlx_array,
     shape: Vec<i64>,
@@ -103,6 +116,37 @@ impl Array {
     pub fn upload(tensor: &Tensor<impl AsRef<[u8]>>) -> Result<Self> {
         guard::shape(tensor.shape())?;
         Self::copy_of(tensor.bytes(), tensor.shape(), tensor.dtype())
+    }
+
+    /// As `upload`, but Metal reads a large, page-aligned tensor where it lies. Other back ends copy it.
+    ///
+    /// The loan must be held until all that reads it is evaluated, or MLX may write a result over the
+    /// tensor. Results that `Loan::backs` must be copied before the loan ends.
+    pub fn borrow<'a>(tensor: &'a TensorView) -> Result<Loan<'a>> {
+        /// The size of Metal's pages.
+        const PAGE: usize = 16 << 10;
+        /// Below this a copy is cheaper than mapping pages for the GPU is likely to be.
+        const LEAST: usize = 16 * PAGE;
+        extern "C" fn not_ours_to_free(_: *mut std::ffi::c_void) {}
+
+        let bytes = tensor.bytes();
+        if bytes.len() < LEAST || !bytes.as_ptr().addr().is_multiple_of(PAGE) {
+            return Ok(Loan { array: Self::upload(tensor)?, bytes: &[] });
+        }
+        guard::shape(tensor.shape())?;
+        let (dims, rank, dtype) =
+            (ints(tensor.shape())?, int(tensor.shape().len())?, mlx_dtype(tensor.dtype()));
+        // SAFETY: there are as many bytes as the shape needs, and MLX writes to no array that has another holder.
+        let array = unsafe {
+            Self::adopt(sys::mlx_array_new_data_managed(
+                bytes.as_ptr().cast_mut().cast(),
+                dims.as_ptr(),
+                rank,
+                dtype,
+                Some(not_ours_to_free),
+            ))
+        };
+        Ok(Loan { array: array?, bytes })
     }
 
     fn copy_of(bytes: &[u8], shape: &[i64], dtype: DType) -> Result<Self> {

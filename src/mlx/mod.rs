@@ -31,7 +31,7 @@ mod sys {
     include!(concat!(env!("OUT_DIR"), "/mlx_sys.rs"));
 }
 
-pub use array::{Array, WeakArray, evaluate};
+pub use array::{Array, Loan, WeakArray, evaluate};
 pub use attention::{Mask, take_attention_counts};
 pub use compile::{Compiled, Formula};
 pub use convolution::Convolution;

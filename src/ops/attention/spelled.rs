@@ -16,7 +16,8 @@ const MASK: usize = 3;
 /// The inputs that may be wider than the heads.
 pub const MASK_AND_FACTORS: Range<usize> = MASK..8;
 const MASK_SHAPES: usize = 8;
-const SHARED_HEADS: usize = 10;
+const MAP_SHAPES: usize = 10;
+const SHARED_HEADS: usize = 12;
 
 #[derive(Clone, Copy)]
 struct Spelled {
@@ -29,6 +30,8 @@ struct Spelled {
     factors: [Option<In>; 4],
     /// What the scores are reshaped to before the mask is added, and after.
     mask_shapes: Option<(HostIn, HostIn)>,
+    /// The same for the weights, between the softmax and the second product.
+    map_shapes: Option<(HostIn, HostIn)>,
     /// For the keys and the values: the heads that they repeat, and the expansion that repeats them.
     shared_heads: Option<[(In, In); 2]>,
     softmax: SoftmaxAxis,
@@ -50,7 +53,9 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
     for (index, factor) in factors.iter_mut().enumerate() {
         *factor = node.optional_input(MASK + 1 + index, Types::GPU_FLOAT)?;
     }
-    let mask_shapes = node.optional_host_input(MASK_SHAPES)?.zip(node.optional_host_input(MASK_SHAPES + 1)?);
+    let mut shapes =
+        |first| Ok::<_, Decline>(node.optional_host_input(first)?.zip(node.optional_host_input(first + 1)?));
+    let (mask_shapes, map_shapes) = (shapes(MASK_SHAPES)?, shapes(MAP_SHAPES)?);
     let shares = node.has_input(SHARED_HEADS);
     let mut shared =
         |first| Ok::<_, Decline>((node.input_like(first, queries)?, node.shape_input(first + 1)?));
@@ -64,6 +69,7 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
         mask,
         factors,
         mask_shapes,
+        map_shapes,
         shared_heads,
         softmax,
         zero_dead_rows,
@@ -84,17 +90,23 @@ impl Spelled {
         Some(queries? * keys? * scores? / divisor?)
     }
 
-    /// The leading two of the four axes that the scores have when the mask is added, if the reshapes around
-    /// it change nothing else.
+    /// The leading two of the four axes that the scores have when the mask is added, if the reshapes
+    /// change nothing else.
     fn batch_and_heads(&self, cx: &Context, q: &Array, keys: i64) -> Option<[i64; 2]> {
-        let Some((in_heads, in_rows)) = self.mask_shapes else {
+        let scores = shape::splice(q.shape(), q.rank() - 1, &[keys]);
+        // The shape on the way, if the second reshape undoes the first.
+        let there_and_back = |(there, back): (HostIn, HostIn)| {
+            let between = reshaped(&scores, &cx.ints(there).ok()?, true).ok()?;
+            (reshaped(&between, &cx.ints(back).ok()?, true).ok()? == scores).then_some(between)
+        };
+        if let Some(shapes) = self.map_shapes {
+            there_and_back(shapes)?;
+        }
+        let Some(shapes) = self.mask_shapes else {
             return shape::with_rank(q.shape(), 4)[..2].try_into().ok();
         };
-        let scores = shape::splice(q.shape(), q.rank() - 1, &[keys]);
-        let unfolded = reshaped(&scores, &cx.ints(in_heads).ok()?, true).ok()?;
-        let folded = reshaped(&unfolded, &cx.ints(in_rows).ok()?, true).ok()?;
-        let [batch, heads, queries, keys] = unfolded[..] else { return None };
-        (folded == scores && scores == [batch.checked_mul(heads)?, queries, keys]).then_some([batch, heads])
+        let [batch, heads, queries, keys] = there_and_back(shapes)?[..] else { return None };
+        (scores == [batch.checked_mul(heads)?, queries, keys]).then_some([batch, heads])
     }
 
     /// The keys and values before their heads were repeated. The repeats are lazy, so they are never made.
@@ -167,7 +179,8 @@ impl Spelled {
             scores = reshape(scores.cast(mask.dtype)?.add(cx.array(mask)?)?, in_rows)?;
         }
         let weights = self.softmax.apply(&scores, Array::softmax)?.cast(self.values.dtype)?;
-        if self.zero_dead_rows { weights.replace(&weights.is_nan()?, 0)? } else { weights }
-            .matmul(&cx.array(self.values)?)
+        let weights = if self.zero_dead_rows { weights.replace(&weights.is_nan()?, 0)? } else { weights };
+        let (as_maps, as_weights) = self.map_shapes.unzip();
+        reshape(reshape(weights, as_maps)?, as_weights)?.matmul(&cx.array(self.values)?)
     }
 }

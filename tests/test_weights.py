@@ -1,0 +1,109 @@
+"""What loading leaves in memory, and the `precision` option."""
+
+import gc
+import re
+
+import numpy as np
+import pytest
+from harness import assert_same, check, f32, i64, normal, on_cpu, on_mlx, parse
+
+# Eight times each type's rounding of one value.
+TOLERANCES = {"fp16": 2**-8, "bf16": 2**-5}
+both_precisions = pytest.mark.parametrize("precision", TOLERANCES)
+
+
+def bytes_held(model, capfd, **options):
+    """The log counts all sessions, so a model without weights is loaded first."""
+    gc.collect()
+    capfd.readouterr()
+    sessions = [on_mlx(it, 1, **options) for it in (parse("g (float[N] x) => (y) { y = Neg(x) }"), model)]
+    before, after = map(int, re.findall(r"MLX holds (\d+) bytes", capfd.readouterr().err))
+    del sessions
+    return after - before
+
+
+def tied(head):
+    table = normal(2000, 64, std=0.2)
+    body = "x = Gather(table, ids) t = Tanh(x) y = MatMul(t, head)"
+    return parse(f"g (int64[N] ids) => (y) {{ {body} }}", table=table, head=head(table)), table.nbytes
+
+
+def nearly_transposed(table):
+    head = table.T.copy()
+    head[-1, -1] += 1
+    return head
+
+
+@pytest.mark.parametrize(
+    ("head", "copies"),
+    [(lambda it: it.T.copy(), 1), (lambda it: it.reshape(64, -1), 1), (nearly_transposed, 2)],
+)
+def test_tied_weights_are_held_once(head, copies, capfd):
+    model, size = tied(head)
+    check(model, {"ids": i64([0, 1999, 7])})
+    assert bytes_held(model, capfd) == pytest.approx(copies * size, rel=0.1)
+
+
+def test_tied_4_bit_weights_stay_packed_and_are_held_once(capfd):
+    packed, scales = np.random.default_rng(0).integers(0, 256, [4096, 8, 16], "u1"), normal(4096, 8)
+    model = parse(
+        """g (int64[N] ids) => (y) {
+            x = com.microsoft.GatherBlockQuantized <block_size = 32> (table, ids, scales)
+            y = com.microsoft.MatMulNBits <K = 256, N = 4096, bits = 4, block_size = 32> (x, head, scales)
+        }""",
+        table=packed.reshape(4096, -1),
+        head=packed,
+        scales=scales,
+    )
+    check(model, {"ids": i64([3, 4095])})
+    assert bytes_held(model, capfd) <= 1.3 * (packed.nbytes + scales.nbytes)
+
+
+@both_precisions
+def test_half_precision_halves_the_weights(precision, capfd):
+    model, size = tied(lambda it: it.T.copy())
+    assert bytes_held(model, capfd, precision=precision) == pytest.approx(size / 2, rel=0.1)
+
+
+HEADS = "Reshape({0}, heads) {0}h = Transpose <perm = [0, 2, {1}]> ({0}r)"
+NETWORKS = {
+    "attention": f"""q = MatMul(x, w) k = MatMul(x, u) p = MatMul(x, z) v = Add(p, bias)
+        qr = {HEADS.format("q", "1, 3")} kr = {HEADS.format("k", "3, 1")} vr = {HEADS.format("v", "1, 3")}
+        s = MatMul(qh, kh) d = Div(s, eight) m = Add(d, mask) a = Softmax(m) y = MatMul(a, vh)""",
+    "convolution": "c = Conv <pads = [1, 1]> (x, filters) r = Relu(c) y = LayerNormalization(r, bias)",
+    "gemm": "f = Flatten <axis = 2> (x) g = Gemm <transB = 1, alpha = 0.5> (f, w, bias) y = Sigmoid(g)",
+    "branch": """y = If(yes) <then_branch = a () => (float[?,?,?] p) { p = MatMul(x, w) },
+        else_branch = b () => (float[?,?,?] q) { q = MatMul(x, u) }>""",
+}
+
+
+@both_precisions
+@pytest.mark.parametrize("name", NETWORKS)
+def test_half_precision_rounds_and_keeps_the_types(precision, name):
+    weights = {it: normal(64, 64, std=0.12) for it in "wuz"} | {"filters": normal(40, 12, 3, std=0.2)}
+    weights |= {"bias": normal(64), "heads": i64([2, 12, 2, 32]), "eight": f32(8), "yes": np.array(True)}
+    model = parse(f"g (float[B,12,64] x, float[12] mask) => (y) {{ {NETWORKS[name]} }}", **weights)
+    feed = {"x": normal(2, 12, 64), "mask": f32([0] * 9 + [np.finfo("f4").min] * 3)}
+    check(model, feed, tolerance=TOLERANCES[precision], precision=precision)
+    got, want = on_mlx(model, precision=precision).run(None, feed)[0], on_cpu(model).run(None, feed)[0]
+    assert np.abs(got - want).max() > TOLERANCES[precision] / 100
+
+
+@both_precisions
+def test_half_precision_sums_in_float32(precision):
+    model = parse(
+        "g (float[N,8192] x) => (y, total) { y = MatMul(x, ones) total = ReduceSum(y) }",
+        ones=np.ones([8192, 16], "f4"),
+    )
+    got = on_mlx(model, precision=precision).run(None, {"x": np.ones([3, 8192], "f4")})
+    assert_same(got, [np.full([3, 16], 8192, "f4"), f32([[8192 * 48]])])
+
+
+def test_what_float16_cannot_hold_stays_in_float32():
+    """Weights beyond its range, and a product of positions with a few frequencies."""
+    model = parse(
+        "g (float[N,1] x, float[N,64] h) => (y, z) { a = MatMul(x, rates) y = Sin(a) z = MatMul(h, huge) }",
+        rates=f32([[1, 0.5, 0.25]]),
+        huge=normal(64, 64, std=1e6),
+    )
+    check(model, {"x": f32([[4097], [5001]]), "h": normal(2, 64)}, precision="fp16")
