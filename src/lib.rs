@@ -8,6 +8,7 @@ mod error;
 mod exec;
 mod fuse;
 mod ir;
+mod kernels;
 mod log;
 mod lowering;
 #[allow(unsafe_code)]

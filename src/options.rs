@@ -29,6 +29,8 @@ pub struct Options {
     pub device: Option<Device>,
     /// The type that float32 weights and their products are narrowed to.
     pub precision: Option<DType>,
+    /// The bits that float matrix weights are quantized to.
+    pub weight_bits: Option<i64>,
     pub kv_cache: KvCache,
     pub compile: Compile,
     pub cpu_nodes: Vec<String>,
@@ -38,6 +40,7 @@ const DEVICES: &[(&str, Option<Device>)] =
     &[("auto", None), ("gpu", Some(Device::Gpu)), ("cpu", Some(Device::Cpu))];
 const PRECISIONS: &[(&str, Option<DType>)] =
     &[("model", None), ("fp16", Some(DType::F16)), ("bf16", Some(DType::BF16))];
+const WEIGHTS: &[(&str, Option<i64>)] = &[("model", None), ("int8", Some(8)), ("int4", Some(4))];
 const KV_CACHES: &[(&str, KvCache)] = &[("host", KvCache::Host), ("device", KvCache::Device)];
 const COMPILE_MODES: &[(&str, Compile)] =
     &[("auto", Compile::Auto), ("always", Compile::Always), ("never", Compile::Never)];
@@ -49,6 +52,7 @@ impl Options {
             match key.as_str() {
                 "device" => options.device = choose(key, value, DEVICES)?,
                 "precision" => options.precision = choose(key, value, PRECISIONS)?,
+                "weights" => options.weight_bits = choose(key, value, WEIGHTS)?,
                 "kv_cache" => options.kv_cache = choose(key, value, KV_CACHES)?,
                 "compile" => options.compile = choose(key, value, COMPILE_MODES)?,
                 "cpu_nodes" => {
@@ -56,7 +60,7 @@ impl Options {
                     options.cpu_nodes = names.map(String::from).collect();
                 }
                 _ => bail!(
-                    "unknown provider option \"{key}\", valid options: device, precision, kv_cache, compile, cpu_nodes"
+                    "unknown provider option \"{key}\", valid options: device, precision, weights, kv_cache, compile, cpu_nodes"
                 ),
             }
         }

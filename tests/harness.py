@@ -1,7 +1,9 @@
 """Builds small models, runs them on MLX alone, and compares with ONNX Runtime's CPU provider."""
 
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +14,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 MICROSOFT = "com.microsoft"
+CORPUS = Path(os.environ.get("MLX_EP_CORPUS", "~/.cache/mlx-ep-corpus")).expanduser()
+EXAMPLES = Path(__file__).parent.parent / "examples"
 # A share of the largest expected magnitude.
 TOLERANCES = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
 RUNTIME = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))

@@ -82,7 +82,7 @@ print([it.ep_name for it in ort.get_ep_devices()].count(ort_mlx.get_ep_name()))"
 BAD_OPTIONS = [
     (
         {"devise": "gpu"},
-        'unknown provider option "devise", valid options: device, precision, kv_cache, compile, cpu_nodes',
+        'option "devise", valid options: device, precision, weights, kv_cache, compile, cpu_nodes',
     ),
     ({"device": "tpu"}, 'device is "tpu", valid values: auto, gpu, cpu'),
     ({"precision": "fp8"}, 'precision is "fp8", valid values: model, fp16, bf16'),

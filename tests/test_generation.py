@@ -4,17 +4,15 @@ import functools
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 import ort_mlx
 import pytest
-from harness import check, normal, parse
-from test_suites import CORPUS
+from harness import CORPUS, EXAMPLES, check, normal, parse
 
 pytestmark = pytest.mark.full
-EXAMPLES = Path(__file__).parent.parent / "examples"
+
 NO_FALLBACK = '{"model": {"decoder": {"session_options": {"session.disable_cpu_ep_fallback": "1"}}}}'
 
 

@@ -1,16 +1,14 @@
 """The checking tools of tests/tools, each in its own process, and the field cases."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import field_cases
 import pytest
-from harness import check
+from harness import CORPUS, check
 
 TOOLS = Path(__file__).parent / "tools"
-CORPUS = Path(os.environ.get("MLX_EP_CORPUS", "~/.cache/mlx-ep-corpus")).expanduser()
 MODELS = [
     "minilm",
     "minilm-int8",

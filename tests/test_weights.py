@@ -3,9 +3,11 @@
 import gc
 import re
 
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
-from harness import assert_same, check, f32, i64, normal, on_cpu, on_mlx, parse
+from harness import CORPUS, assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse
 
 # Eight times each type's rounding of one value.
 TOLERANCES = {"fp16": 2**-8, "bf16": 2**-5}
@@ -107,3 +109,63 @@ def test_what_float16_cannot_hold_stays_in_float32():
         huge=normal(64, 64, std=1e6),
     )
     check(model, {"x": f32([[4097], [5001]]), "h": normal(2, 64)}, precision="fp16")
+
+
+def layers(rows=1024, width=320, dtype="f4"):
+    """A tied table, siblings, a biased product, a Gemm, and an inner size that fills no group."""
+    table = normal(rows, width, dtype=dtype, std=0.1)
+    weights = {"table": table, "head": table.T.copy(), "bias": normal(200, dtype=dtype)}
+    weights |= {it: normal(width, 200, dtype=dtype, std=0.1) for it in ("a", "b")}
+    weights["back"] = normal(width, 200, dtype=dtype, std=0.1)
+    body = """x = Gather(table, ids) p = MatMul(x, a) q = Add(p, bias) r = MatMul(x, b) g = Mul(q, r)
+        h = Gemm <transB = 1> (g, back) y = MatMul(h, head)"""
+    return parse(f"g (int64[N] ids) => (y) {{ {body} }}", **weights), sum(
+        it.nbytes for it in weights.values()
+    ) - table.nbytes
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "share", "error"),
+    [
+        ({"weights": "int8"}, "f4", 0.31, 0.03),
+        ({"weights": "int4"}, "f4", 0.18, 0.3),
+        ({"weights": "int8", "precision": "fp16"}, "f4", 0.29, 0.03),
+        ({"weights": "INT4", "precision": "bf16"}, "f4", 0.16, 0.3),
+        ({"weights": "int8"}, "f2", 0.58, 0.03),
+    ],
+)
+def test_weights_are_quantized_while_loading(options, dtype, share, error, capfd):
+    """The shares are the bits, a scale and a bias for each 64 values, and one matrix's padding."""
+    model, size = layers(dtype=dtype)
+    assert bytes_held(model, capfd, **options) <= share * size
+    session, reference = on_mlx(model, **options), on_cpu(model)
+    for ids in [0, 5, -1, 700] * 4, [3], [3], [3]:
+        got, want = (it.run(None, {"ids": i64(ids)})[0].astype("f8") for it in (session, reference))
+        assert error / 10 < np.linalg.norm(got - want) / np.linalg.norm(want) < error
+    assert session.run(None, {"ids": i64([])})[0].shape == (0, 1024)
+    check_error(session, {"ids": i64([1024])}, "index 1024 is out of range")
+
+
+def test_a_table_of_angles_is_not_quantized():
+    model = parse("g (int64[N] ids) => (y) { y = Gather(table, ids) }", table=normal(2048, 64))
+    check(model, {"ids": i64([0, 2047])}, weights="int4")
+
+
+def test_a_table_of_4_bit_values_stays_packed(capfd):
+    table = np.random.default_rng(0).integers(-8, 8, [2048, 256]).astype(ml_dtypes.int4)
+    body = "y = com.microsoft.GatherBlockQuantized(table, ids, scales)"
+    model = parse(f"g (int64[N] ids) => (y) {{ {body} }}", table=table, scales=normal(2048, 2))
+    check(model, {"ids": i64([0, 2047])})
+    assert bytes_held(model, capfd) <= 1.3 * table.size / 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("weights", "cosine", "share"), [("int8", 0.999, 0.3), ("int4", 0.9, 0.18)])
+def test_minilm_keeps_its_embeddings(weights, cosine, share, capfd):
+    model, feed = onnx.load(CORPUS / "minilm/model.onnx"), dict(np.load(CORPUS / "minilm/feeds_1.npz"))
+    held = bytes_held(model, capfd, weights=weights) / bytes_held(model, capfd)
+    tokens = (it.run(None, feed)[0] for it in (on_mlx(model, weights=weights), on_cpu(model)))
+    got, want = ((it * feed["attention_mask"][..., None]).sum(1) for it in tokens)
+    least = ((got * want).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(want, axis=1)).min()
+    print(f"{weights}: least cosine {least:.5f}, {held:.1%} of the memory")
+    assert least >= cosine and held <= share

@@ -2,12 +2,14 @@
 
 import onnxruntime as _ort
 
+from . import functions
 from ._genai import genai_model
 from ._library import get_device, get_ep_name, get_ep_names, get_library_path
 from ._runtime import append_execution_provider_library as _append
 from ._runtime import register, session
 
 __all__ = [
+    "functions",
     "genai_model",
     "get_device",
     "get_ep_name",

@@ -5,13 +5,13 @@ use std::sync::{Arc, Once};
 
 use crate::error::Result;
 use crate::exec::{Program, Settings};
-use crate::fuse;
 use crate::log::{Level, Log};
 use crate::mlx::{self, Device};
 use crate::options::Options;
 use crate::ort::{GraphCopy, GraphRef, NodeRef, Version};
 use crate::partition::Partitioner;
 use crate::plan::Plan;
+use crate::{fuse, kernels};
 
 pub struct Session {
     options: Options,
@@ -76,7 +76,7 @@ impl Session {
         let mut copy = partition.copy()?;
         copy.adopt_interface(fused)?;
         let mut report = fuse::Report::default();
-        fuse::optimize(&mut copy.graph, &copy.weights, self.options.precision, &mut report)?;
+        fuse::optimize(&mut copy.graph, &copy.weights, &self.options, &mut report)?;
         if !report.applied.is_empty() {
             let counts: Vec<_> =
                 report.applied.iter().map(|(name, count)| format!("{count} {name}")).collect();
@@ -84,6 +84,9 @@ impl Session {
         }
         report.near_misses.iter().for_each(|miss| self.settings.log.write(Level::Verbose, miss));
         let program = Program::load(Plan::new(&copy.graph)?, &self.settings, &copy.weights)?;
+        for warning in mlx::run(self.settings.device, || Ok(kernels::take_warnings()))? {
+            self.settings.log.write(Level::Warning, &warning);
+        }
         self.info(&format!("loaded; MLX holds {} bytes for all sessions", mlx::release_spare_memory()?));
         Ok(program)
     }

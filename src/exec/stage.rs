@@ -7,6 +7,7 @@ use super::signature::{self, Outline};
 use super::stretch::{Builder, Way};
 use super::{Fed, Program};
 use crate::error::{Error, Result};
+use crate::kernels;
 use crate::log::Level;
 use crate::lowering::{Check, Checks, Direct, Value};
 use crate::mlx::{self, Array};
@@ -46,7 +47,11 @@ impl Program {
         let stage = &self.plan.stages[index];
         let mut run =
             GraphRun { program: self, index, stage, inputs, fed, ways: Vec::new(), notes: Vec::new() };
-        let results = mlx::run(self.settings.device, || run.run());
+        let results = mlx::run(self.settings.device, || {
+            let results = run.run();
+            run.notes.extend(kernels::take_warnings().into_iter().map(|warning| (Level::Warning, warning)));
+            results
+        });
         run.notes.iter().for_each(|(level, note)| self.settings.log.write(*level, note));
         results
     }
@@ -94,6 +99,7 @@ impl GraphRun<'_> {
         let direct = Direct::new(caches, may_compile && settings.fuses());
         let mut builder = Builder::new(self.program, Some(&direct), &self.stage.live_in, self.inputs.clone());
         mlx::take_attention_counts();
+        mlx::replace_launch_count(0);
         self.ways = vec![Way::Built; self.stage.stretches.len()];
         for ((stretch, signatures), way) in
             self.stage.stretches.iter().zip(&signatures[self.index]).zip(&mut self.ways)
@@ -127,9 +133,9 @@ impl GraphRun<'_> {
         if replayed > 0 && ways().all(|(stretch, &way)| way == Way::Replayed || !stretch.can_compile) {
             return;
         }
-        let attention = mlx::take_attention_counts();
+        let (attention, launches) = (mlx::take_attention_counts(), mlx::replace_launch_count(0));
         let note = format!(
-            "{} stage {} of {}: {} steps, {} attention calls that Metal fuses, {} that it does not; {replayed} steps were replayed",
+            "{} stage {} of {}: {} steps, {} attention calls that Metal fuses, {} that it does not; {launches} launches of our own kernels; {replayed} steps were replayed",
             if compiled > 0 { "compiled" } else { "built" },
             self.index + 1,
             self.program.plan.stages.len(),

@@ -13,12 +13,14 @@ mod precision;
 mod rotary;
 mod siblings;
 mod twins;
+mod weights;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use crate::error::Result;
-use crate::ir::{Attribute, DType, Graph, WeightSource};
+use crate::ir::{Attribute, Graph, WeightSource};
+use crate::options::Options;
 
 /// What the rewrites did, for the log.
 #[derive(Default)]
@@ -41,11 +43,10 @@ static FUSIONS: LazyLock<Vec<driver::Fusion>> = LazyLock::new(|| {
     ]
 });
 
-/// `precision` is the type that float32 products are narrowed to, if any.
 pub fn optimize(
     graph: &mut Graph,
-    weights: &dyn WeightSource,
-    precision: Option<DType>,
+    source: &dyn WeightSource,
+    options: &Options,
     report: &mut Report,
 ) -> Result<()> {
     cleanup::remove_unused(graph);
@@ -53,7 +54,7 @@ pub fn optimize(
     for node in &mut graph.nodes {
         for (_, attribute) in &mut node.attributes {
             if let Attribute::Graph(body) = attribute {
-                optimize(Arc::make_mut(body), weights, precision, report)?;
+                optimize(Arc::make_mut(body), source, options, report)?;
             }
         }
     }
@@ -63,10 +64,13 @@ pub fn optimize(
     driver::apply(graph, &[dequantize::fusion()], report);
     cleanup::remove_unused(graph);
     siblings::merge(graph, report);
-    twins::share(graph, weights, report)?;
-    if let Some(to) = precision {
-        precision::narrow(graph, to, weights, report)?;
-        cleanup::remove_unused(graph);
+    twins::share(graph, source, report)?;
+    if let Some(to) = options.precision {
+        precision::narrow(graph, to, source, report)?;
     }
+    if let Some(bits) = options.weight_bits {
+        weights::quantize(graph, bits, report);
+    }
+    cleanup::remove_unused(graph);
     Ok(())
 }

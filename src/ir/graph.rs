@@ -51,6 +51,8 @@ pub enum Constant {
 pub enum Domain {
     Onnx,
     Microsoft,
+    /// `ort_mlx`, whose functions models carry.
+    Own,
     /// Ops that only our own fusions make. No model can name it.
     Fused,
     Other(String),

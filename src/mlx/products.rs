@@ -2,12 +2,12 @@
 
 use std::ffi::CStr;
 
-use super::call::{ArrayList, build, int};
+use super::call::{ArrayList, build, check, int};
 use super::device::{self, Device};
 use super::guard::{self, Primitive};
 use super::reduction::kernel_dtype;
 use super::{Array, Operand, sys};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::ir::{DType, shape};
 
 /// `N` rows of `K` weights, each `scale * q + bias` with one scale and bias for each group in a row.
@@ -25,7 +25,42 @@ fn given(value: i64) -> Result<sys::mlx_optional_int> {
     Ok(sys::mlx_optional_int { value: int(value)?, has_value: true })
 }
 
+impl QuantizedMatrix {
+    pub fn dequantize(&self) -> Result<Array> {
+        let Self { words, scales, biases, group, bits } = self;
+        let [rows, groups] = shape::dims(scales.shape(), "the scales")?;
+        if rows == 0 {
+            return Array::zeros(&[0, groups * group], scales.dtype());
+        }
+        let (group, bits, none) = (given(*group)?, given(*bits)?, Array::raw_or_unset(None));
+        build!([words] mlx_dequantize(words.raw(), scales.raw(), biases.raw(), group, bits, c"affine".as_ptr(), none, Default::default()))
+    }
+}
+
 impl Array {
+    /// MLX's own quantizer, for a matrix whose rows hold whole groups.
+    pub fn quantize(&self, group: i64, bits: i64) -> Result<QuantizedMatrix> {
+        let (mut parts, stream, none) =
+            (ArrayList::unset(), device::selected()?.stream, Self::raw_or_unset(None));
+        // SAFETY: the array is live, and mlx-c fills an unset list.
+        check(unsafe {
+            sys::mlx_quantize(
+                &mut parts.0,
+                self.raw(),
+                given(group)?,
+                given(bits)?,
+                c"affine".as_ptr(),
+                none,
+                stream,
+            )
+        })?;
+        let [words, scales, biases] = parts
+            .to_vec()?
+            .try_into()
+            .map_err(|_| Error::Mlx("quantize gave other than three arrays".into()))?;
+        Ok(QuantizedMatrix { words, scales, biases, group, bits })
+    }
+
     /// The shape of a product as NumPy's `matmul` defines it.
     pub fn product_shape(a: &[i64], b: &[i64]) -> Result<Vec<i64>> {
         let (a_batch, a_matrix) = a.split_at(a.len().saturating_sub(2));

@@ -26,6 +26,7 @@ fn the_operator_page_matches_the_registry() {
         MARKER,
         &table("Standard domain", &Domain::Onnx),
         &table("com.microsoft", &Domain::Microsoft),
+        &table("ort_mlx", &Domain::Own),
     ]
     .concat();
     if std::env::var_os("UPDATE_DOCS").is_some() {

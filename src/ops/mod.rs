@@ -12,6 +12,7 @@ mod encoder;
 mod experts;
 mod filter;
 mod fold;
+mod functions;
 mod gather;
 mod generate;
 mod logic;
@@ -61,6 +62,7 @@ const FAMILIES: &[&[Op]] = &[
     encoder::OPS,
     experts::OPS,
     filter::OPS,
+    functions::OPS,
     gather::OPS,
     generate::OPS,
     logic::OPS,
@@ -106,6 +108,10 @@ const fn onnx(name: &'static str, versions: RangeInclusive<i32>, parse: Parse) -
 
 const fn microsoft(name: &'static str, parse: Parse) -> Op {
     Op { domain: &Domain::Microsoft, ..onnx(name, 1..=1, parse) }
+}
+
+const fn own(name: &'static str, parse: Parse) -> Op {
+    Op { domain: &Domain::Own, ..onnx(name, 1..=1, parse) }
 }
 
 const fn fused(name: &'static str, parse: Parse) -> Op {

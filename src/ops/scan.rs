@@ -3,11 +3,12 @@
 use super::{Op, onnx};
 use crate::error::{Decline, Result};
 use crate::ir::Types;
+use crate::kernels;
 use crate::lowering::{Lowering, Reader};
 use crate::mlx::Array;
 
 pub const OPS: &[Op] = &[
-    onnx("CumSum", 11..=14, |node| cumulative(node, Array::cumulative_sum)),
+    onnx("CumSum", 11..=14, |node| cumulative(node, kernels::cumulative_sum)),
     onnx("CumProd", 26..=26, |node| cumulative(node, Array::cumulative_product)),
 ];
 

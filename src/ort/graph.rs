@@ -183,6 +183,7 @@ impl<'a, 'w> Scope<'a, 'w> {
             let domain = match text(get!(api, Node_GetDomain(raw))?).as_str() {
                 "" | "ai.onnx" => Domain::Onnx,
                 "com.microsoft" => Domain::Microsoft,
+                "ort_mlx" => Domain::Own,
                 other => Domain::Other(other.into()),
             };
             let inputs = self.values(list!(api, Node_GetNumInputs, Node_GetInputs, raw)?)?;

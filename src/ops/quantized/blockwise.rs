@@ -1,7 +1,7 @@
 //! Weights of a few bits with a scale for each block. They stay packed in memory.
 
 use super::linear::{Granularity, centred};
-use super::packed::{PreparedMatrix, unpack};
+use super::packed::{PreparedMatrix, pack, unpack};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::DType::{self, F32, I32, U8, U32};
 use crate::ir::{Types, shape};
@@ -164,11 +164,18 @@ fn through_floats(node: &mut Reader, layout: BlockLayout, x: In) -> Result<Produ
 }
 
 pub fn gather(node: &mut Reader) -> Result<Lowering, Decline> {
-    let (data, indices, scales) = (
-        node.input(0, PACKED.or(Types::NIBBLE))?,
-        node.input(1, Types::INDEX)?,
-        node.input(2, Types::GPU_FLOAT)?,
-    );
+    let (indices, scales) = (node.input(1, Types::INDEX)?, node.input(2, Types::GPU_FLOAT)?);
+    // Values of a 4-bit type arrive one to a byte. A matrix of them is packed again while loading.
+    let nibbles =
+        node.info(0).filter(|it| it.dtype().is_some_and(|it| it.bits() == 4)).and_then(|it| it.fixed_shape());
+    let width = match (nibbles.as_deref(), node.attr_or("gather_axis", 0i64)?) {
+        (Some(&[_, width]), 0) => Some(width),
+        _ => None,
+    };
+    let data = match width {
+        Some(_) => node.prepared("packed nibbles", &[(0, Types::NIBBLE)], |it| pack(&it[0], 4))?,
+        None => node.input(0, PACKED.or(Types::NIBBLE))?,
+    };
     let (zeros, bits, gather_axis) =
         (node.optional_like(3, data)?, read_bits(node)?, node.attr_or("gather_axis", 0)?);
     let granularity =
@@ -196,7 +203,10 @@ pub fn gather(node: &mut Reader) -> Result<Lowering, Decline> {
         let values = |input: In, what| {
             if packed { unpack(&chosen(input, what)?, bits, U8) } else { chosen(input, what) }
         };
-        let (integers, block_scales) = (values(data, "the data")?, chosen(scales, "scales")?);
+        let (mut integers, block_scales) = (values(data, "the data")?, chosen(scales, "scales")?);
+        if let Some(width) = width {
+            integers = unpack(&integers, 4, data.dtype.storage())?.narrow(1, 0, width)?;
+        }
         let zeros = match zeros {
             Some(zeros) => {
                 values(zeros, "zero_points")?.narrow(block_axis, 0, block_scales.shape()[block_axis])?

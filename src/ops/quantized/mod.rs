@@ -3,6 +3,7 @@
 mod blockwise;
 mod elementwise;
 mod linear;
+mod loaded;
 mod packed;
 mod products;
 
@@ -39,5 +40,8 @@ pub const OPS: &[Op] = &[
     microsoft("GatherBlockQuantized", blockwise::gather).limits(super::gather::CHECKED),
     microsoft("MatMulBnb4", blockwise::matmul_with_code_book)
         .limits("Dequantized on each run. `transB` must be 1."),
+    fused("QuantizeMatrix", loaded::quantize),
+    fused("LoadedProduct", loaded::product),
+    fused("LoadedRows", loaded::rows),
     fused("QuantizedLinear", packed::dequantized_product),
 ];

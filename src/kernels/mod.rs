@@ -1,0 +1,38 @@
+//! The launches of the kernels in `kernels/metal/`, each beside a form composed of MLX's operations.
+
+mod attention;
+mod blockwise;
+mod scan;
+mod trust;
+
+pub use attention::AttentionGradient;
+pub use blockwise::{BLOCK, dequantize, quantize};
+pub use scan::cumulative_sum;
+pub use trust::take_warnings;
+
+use crate::error::Result;
+use crate::ir::{DType, Tensor};
+use crate::mlx::Array;
+
+const LANES: i64 = 32;
+
+macro_rules! kernel {
+    ($name:literal, [$($header:literal),*], strided: $strided:literal) => {
+        $crate::mlx::Kernel {
+            name: $name,
+            header: concat!(
+                include_str!("../../kernels/metal/common.h"),
+                $(include_str!(concat!("../../kernels/metal/", $header)),)*
+            ),
+            body: include_str!(concat!("../../kernels/metal/", $name, ".metal")),
+            strided: $strided,
+        }
+    };
+}
+
+use kernel;
+
+/// Numbers that a kernel reads at run time, padded here so that the device need not.
+fn parameters<T: Into<crate::ir::Number> + Default + Copy>(dtype: DType, values: &[T]) -> Result<Array> {
+    Array::upload(&Tensor::vector(dtype, (0..8).map(|at| values.get(at).copied().unwrap_or_default())))
+}
