@@ -5,7 +5,6 @@ and one that does everything else, which leaves out the crossing to the host. ML
 """
 
 import argparse
-import ctypes
 import functools
 import os
 import time
@@ -108,16 +107,6 @@ def time_blockwise(size: int) -> None:
         print(f"| {name} | {ours * 1e3:.3f} | {(5 / ours) / (8 / copy):.0%} |", flush=True)
 
 
-def peak_bytes(work: Work) -> int:
-    """Asks the provider's private copy of MLX, by its C++ names."""
-    library = ctypes.CDLL(ort_mlx.get_library_path())
-    peak = library["_ZN3mlx4core15get_peak_memoryEv"]
-    peak.restype = ctypes.c_size_t
-    library["_ZN3mlx4core17reset_peak_memoryEv"]()
-    work()
-    return peak()
-
-
 def time_attention(lengths: list[int]) -> None:
     print(
         "\n| AttentionGrad, 8 heads of 64 | Peak, MiB | Composed, MiB | ms | Composed, ms |\n"
@@ -132,7 +121,8 @@ def time_attention(lengths: list[int]) -> None:
         forms = [model_run([*inputs, call], ["a", "b", "c"], it) for it in ("", "AttentionGrad")]
         without = model_run(inputs, names)
         times = seconds_each(*((form, without) for form in forms), repeats=1)
-        cells = [*(f"{peak_bytes(form) / 2**20:.0f}" for form in forms), *(f"{it * 1e3:.1f}" for it in times)]
+        peaks = [it["working_peak"] / 2**20 for it in ort_mlx.memory()[-3:-1]]
+        cells = [*(f"{it:.0f}" for it in peaks), *(f"{it * 1e3:.1f}" for it in times)]
         print(f"| length {length} | {' | '.join(cells)} |", flush=True)
 
 

@@ -11,6 +11,7 @@ mod ir;
 mod kernels;
 mod log;
 mod lowering;
+mod memory;
 #[allow(unsafe_code)]
 mod mlx;
 mod ops;

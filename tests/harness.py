@@ -42,7 +42,7 @@ class Const:
 
 
 class Node:
-    """One node with its input values. An op named `ms.X` is com.microsoft's."""
+    """One node with its input values. An op named `ms.X` is com.microsoft's, and `ort_mlx.X` is ours."""
 
     def __init__(self, op, *inputs, opset=22, outputs=1, **attributes):
         self.op, self.inputs, self.opset = op, inputs, opset
@@ -67,12 +67,13 @@ class Node:
     def model(self):
         inputs = ["" if it is None else f"x{n}" for n, it in enumerate(self.inputs)]
         outputs = [f"y{n}" if wanted else "" for n, wanted in enumerate(self.outputs)]
-        domain = MICROSOFT if self.op.startswith("ms.") else ""
-        node = helper.make_node(
-            self.op.removeprefix("ms."), inputs, outputs, "node", domain=domain, **self.attributes
-        )
+        prefix, _, op = self.op.rpartition(".")
+        domain = MICROSOFT if prefix == "ms" else prefix
+        node = helper.make_node(op, inputs, outputs, "node", domain=domain, **self.attributes)
         weights = {name: it.value for name, it in zip(inputs, self.inputs) if isinstance(it, Const)}
-        return make_model([node], self.feed(), filter(None, outputs), weights, self.opset)
+        return ort_mlx.functions.attach(
+            make_model([node], self.feed(), filter(None, outputs), weights, self.opset)
+        )
 
 
 def make_model(nodes, feed, outputs, weights, opset=22):

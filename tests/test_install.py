@@ -1,6 +1,7 @@
 """The wheel and a git install, each in a fresh environment outside the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -68,7 +69,8 @@ def test_the_library_exports_only_its_own_symbols():
     listing = subprocess.check_output(
         ["nm", "-D", "--defined-only", "--format=just-symbols", ort_mlx.get_library_path()], text=True
     )
-    assert set(listing.split()) == {"CreateEpFactories", "ReleaseEpFactory", "ort_mlx_describe_device"}
+    declared = re.findall(r"(ort_mlx_\w+)\(", (REPOSITORY / "include/ort_mlx.h").read_text())
+    assert set(listing.split()) == {"CreateEpFactories", "ReleaseEpFactory", *declared}
 
 
 @pytest.mark.full

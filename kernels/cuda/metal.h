@@ -56,7 +56,8 @@ simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
 }
 
 // Apple's layout: a lane's bits 1, 2 and 4 give its row, and bits 0 and 3 its pair of columns.
-inline void simdgroup_multiply_accumulate(simdgroup_float8x8& result, simdgroup_float8x8 a, simdgroup_float8x8 b, simdgroup_float8x8 sum) {
+inline void simdgroup_multiply_accumulate(simdgroup_float8x8& result, simdgroup_float8x8 a,
+                                          simdgroup_float8x8 b, simdgroup_float8x8 sum) {
   const int row_bits = threadIdx.x & 0b10110, column_bits = threadIdx.x & 0b01001;
 #pragma unroll
   for (int k = 0; k < 8; ++k) {

@@ -1,6 +1,6 @@
-// What the three passes of attention's gradient share. A threadgroup keeps ROWS rows of one side in registers,
-// eight to a SIMD group, and streams the other side through threadgroup memory, TILE rows at a time. Rows are
-// padded with zeros to HEAD elements, and so are missing rows.
+// What the three passes of attention's gradient share. A threadgroup keeps ROWS rows of one side in
+// registers, eight to a SIMD group, and streams the other side through threadgroup memory, TILE rows at a
+// time. Rows are padded with zeros to HEAD elements, and so are missing rows.
 
 namespace ort_mlx {
 
@@ -45,9 +45,7 @@ struct Task {
   int batch, head, first_row;
 };
 
-inline int tiles_of(int length) {
-  return (length - 1) / ROWS + 1;
-}
+inline int tiles_of(int length) { return (length - 1) / ROWS + 1; }
 
 inline Task task_of(uint group, int heads, int length) {
   const int tiles = tiles_of(length);
@@ -70,15 +68,18 @@ struct Matrix {
 
 template <typename Pointer, typename Sizes, typename Steps>
 inline Matrix<Pointer> head_of(Pointer data, Sizes sizes, Steps steps, int batch, int head) {
-  Matrix<Pointer> matrix = {data + batch * long(steps[0]) + head * long(steps[1]), long(steps[2]), long(steps[3]), sizes[2], sizes[3]};
+  Matrix<Pointer> matrix = {data + batch * long(steps[0]) + head * long(steps[1]), long(steps[2]),
+                            long(steps[3]), sizes[2], sizes[3]};
   return matrix;
 }
 
 // The same for a mask, whose axes of length 1 are repeated.
 template <typename Pointer, typename Sizes, typename Steps>
-inline Matrix<Pointer> mask_of(Pointer data, Sizes sizes, Steps steps, int batch, int head, int queries, int keys) {
+inline Matrix<Pointer> mask_of(Pointer data, Sizes sizes, Steps steps, int batch, int head, int queries,
+                               int keys) {
   Matrix<Pointer> mask = head_of(data, sizes, steps, sizes[0] == 1 ? 0 : batch, sizes[1] == 1 ? 0 : head);
-  Matrix<Pointer> repeated = {mask.data, mask.rows == 1 ? 0 : mask.row_step, mask.columns == 1 ? 0 : mask.column_step, queries, keys};
+  Matrix<Pointer> repeated = {mask.data, mask.rows == 1 ? 0 : mask.row_step,
+                              mask.columns == 1 ? 0 : mask.column_step, queries, keys};
   return repeated;
 }
 
@@ -92,7 +93,8 @@ template <int HEAD, typename Pointer>
 inline void load_row(thread Block* blocks, Matrix<Pointer> matrix, int row, Place place) {
 #pragma unroll
   for (int i = 0; i < HEAD / 8; ++i) {
-    blocks[i] = block_of(element(matrix, row, 8 * i + place.column), element(matrix, row, 8 * i + place.column + 1));
+    blocks[i] =
+        block_of(element(matrix, row, 8 * i + place.column), element(matrix, row, 8 * i + place.column + 1));
   }
 }
 

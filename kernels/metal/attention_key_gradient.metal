@@ -5,7 +5,8 @@ threadgroup float query_tile[TILE * (HEAD + GAP)];
 threadgroup float slope_tile[TILE * (HEAD + GAP)];
 threadgroup float statistics_tile[TILE * STATISTICS];
 
-const int heads = query_shape[1], query_count = query_shape[2], key_heads = key_shape[1], key_count = key_shape[2];
+const int heads = query_shape[1], query_count = query_shape[2], key_heads = key_shape[1],
+          key_count = key_shape[2];
 const Task task = task_of(threadgroup_position_in_grid.x, key_heads, key_count);
 const Place place = place_of(thread_index_in_simdgroup);
 const int row = task.first_row + 8 * int(simdgroup_index_in_threadgroup) + place.row;
@@ -27,7 +28,8 @@ for (int head = task.head * group; head < (task.head + 1) * group; ++head) {
     stage<TILE, HEAD>(query_tile, queries, start, worker);
     stage<TILE, HEAD>(slope_tile, slopes, start, worker);
     if (worker < uint(TILE * STATISTICS)) {
-      statistics_tile[worker] = statistics[statistics_at(task.batch, head, heads, query_count, start) + worker];
+      statistics_tile[worker] =
+          statistics[statistics_at(task.batch, head, heads, query_count, start) + worker];
     }
     threadgroup_barrier(metal::mem_flags::mem_threadgroup);
     for (int first = 0; first < TILE; first += 8) {
@@ -37,7 +39,8 @@ for (int head = task.head * group; head < (task.head + 1) * group; ++head) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int column = first + place.column + i, at = column * STATISTICS;
-        const float score = masked<MASK, CAUSAL>(products.thread_elements()[i] * factor, masks, start + column, row);
+        const float score =
+            masked<MASK, CAUSAL>(products.thread_elements()[i] * factor, masks, start + column, row);
         weights[i] = weight_of(score, statistics_tile[at], statistics_tile[at + 1]);
         by_score[i] = weights[i] * (by_weight.thread_elements()[i] - statistics_tile[at + 2]) * factor;
       }

@@ -12,7 +12,8 @@ const auto keys = head_of(key, key_shape, key_strides, task.batch, key_head);
 const auto values = head_of(value, value_shape, value_strides, task.batch, key_head);
 const auto masks = mask_of(mask, mask_shape, mask_strides, task.batch, task.head, query_count, keys.rows);
 const long at = statistics_at(task.batch, task.head, heads, query_count, row);
-const float factor = scale[0], greatest = statistics[at], inverse_sum = statistics[at + 1], delta = statistics[at + 2];
+const float factor = scale[0], greatest = statistics[at], inverse_sum = statistics[at + 1],
+            delta = statistics[at + 2];
 
 Block queries[HEAD / 8], slopes[HEAD / 8], sums[HEAD / 8];
 load_row<HEAD>(queries, head_of(query, query_shape, query_strides, task.batch, task.head), row, place);
@@ -29,8 +30,10 @@ for (int start = 0; start < keys_seen<CAUSAL>(task, keys.rows); start += TILE) {
     float by_score[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float score = masked<MASK, CAUSAL>(products.thread_elements()[i] * factor, masks, row, start + first + place.column + i);
-      by_score[i] = weight_of(score, greatest, inverse_sum) * (by_weight.thread_elements()[i] - delta) * factor;
+      const float score = masked<MASK, CAUSAL>(products.thread_elements()[i] * factor, masks, row,
+                                               start + first + place.column + i);
+      by_score[i] =
+          weight_of(score, greatest, inverse_sum) * (by_weight.thread_elements()[i] - delta) * factor;
     }
     add_weighted<HEAD>(sums, block_of(by_score[0], by_score[1]), key_tile, first, place);
   }

@@ -1,4 +1,5 @@
-// The greatest score and the sum are kept apart: added into a log-sum-exp, a mask of the lowest float would absorb the sum.
+// The greatest score and the sum are kept apart: added into a log-sum-exp, a mask of the lowest float would
+// absorb the sum.
 using namespace ort_mlx;
 threadgroup float key_tile[TILE * (HEAD + GAP)];
 

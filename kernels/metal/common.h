@@ -38,7 +38,8 @@ inline void store_four(device float* to, thread float* from) {
 }
 
 inline void store_four(device int8_t* to, thread float* from) {
-  *(device packed_char4*)to = packed_char4(int8_t(from[0]), int8_t(from[1]), int8_t(from[2]), int8_t(from[3]));
+  *(device packed_char4*)to =
+      packed_char4(int8_t(from[0]), int8_t(from[1]), int8_t(from[2]), int8_t(from[3]));
 }
 
 // As above, where only the first `count` exist. The others read as 0.

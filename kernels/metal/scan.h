@@ -9,7 +9,8 @@ struct Scan {
 };
 
 inline Scan read_scan(const device int* sizes) {
-  Scan scan = {uint(sizes[0]), uint(sizes[1]), uint(sizes[2]), uint(sizes[3]), uint(sizes[4]), sizes[5] != 0, sizes[6] != 0};
+  Scan scan = {uint(sizes[0]), uint(sizes[1]), uint(sizes[2]), uint(sizes[3]),
+               uint(sizes[4]), sizes[5] != 0,  sizes[6] != 0};
   return scan;
 }
 

@@ -1,4 +1,5 @@
-// For inner > 1, and for short rows. One thread walks each run, and neighbouring threads have neighbouring columns.
+// For inner > 1, and for short rows. One thread walks each run, and neighbouring threads have neighbouring
+// columns.
 using namespace ort_mlx;
 const Scan scan = read_scan(sizes);
 const uint task = threadgroup_position_in_grid.x * THREADS + thread_index_in_threadgroup;

@@ -5,6 +5,7 @@ import onnxruntime as _ort
 from . import functions
 from ._genai import genai_model
 from ._library import get_device, get_ep_name, get_ep_names, get_library_path
+from ._memory import memory, process_memory, release_memory, set_memory_budget
 from ._runtime import append_execution_provider_library as _append
 from ._runtime import register, session
 
@@ -15,8 +16,12 @@ __all__ = [
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
+    "memory",
+    "process_memory",
     "register",
+    "release_memory",
     "session",
+    "set_memory_budget",
 ]
 
 if not hasattr(_ort.SessionOptions, "append_execution_provider_library"):

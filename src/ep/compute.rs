@@ -2,27 +2,28 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use super::guard;
-use crate::exec::Program;
+use crate::exec::Partition;
 use crate::ort::{Api, KernelContext, sys};
 
 #[repr(C)]
 pub struct Kernel {
     table: sys::OrtNodeComputeInfo,
     api: Api,
-    program: Program,
+    partition: Arc<Partition>,
 }
 
 impl Kernel {
-    pub fn new(api: Api, program: Program) -> Self {
+    pub fn new(api: Api, partition: Arc<Partition>) -> Self {
         let table = sys::OrtNodeComputeInfo {
             ort_version_supported: sys::ORT_API_VERSION,
             CreateState: Some(create_state),
             Compute: Some(compute),
             ReleaseState: Some(release_state),
         };
-        Self { table, api, program }
+        Self { table, api, partition }
     }
 }
 
@@ -45,10 +46,10 @@ unsafe extern "C" fn compute(
     context: *mut sys::OrtKernelContext,
 ) -> sys::OrtStatusPtr {
     // SAFETY: `this` is our kernel, which concurrent runs only read.
-    let Kernel { api, program, .. } = unsafe { &*this.cast::<Kernel>() };
+    let Kernel { api, partition, .. } = unsafe { &*this.cast::<Kernel>() };
     guard(*api, || {
         // SAFETY: it is this call's context.
         let mut context = unsafe { KernelContext::new(*api, context) };
-        program.run(&mut context)
+        partition.run(&mut context)
     })
 }

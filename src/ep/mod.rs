@@ -4,6 +4,8 @@
 mod compute;
 mod exports;
 mod factory;
+#[cfg(target_os = "macos")]
+mod pressure;
 mod provider;
 mod session;
 

@@ -97,9 +97,9 @@ unsafe extern "C" fn compile(
             };
             session.load(graph, fused)
         };
-        for (index, program) in (0..count).map(load).collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
+        for (index, partition) in (0..count).map(load).collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
             // SAFETY: the list has room for `count`.
-            unsafe { *kernels.add(index) = Box::into_raw(Box::new(Kernel::new(*api, program))).cast() };
+            unsafe { *kernels.add(index) = Box::into_raw(Box::new(Kernel::new(*api, partition))).cast() };
         }
         Ok(())
     })

@@ -1,11 +1,12 @@
 //! One session's use of the stages, in order: copy, partition, fuse, plan and load.
 #![deny(unsafe_code)]
 
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 
 use crate::error::Result;
-use crate::exec::{Program, Settings};
+use crate::exec::{Partition, Settings};
 use crate::log::{Level, Log};
+use crate::memory::Account;
 use crate::mlx::{self, Device};
 use crate::options::Options;
 use crate::ort::{GraphCopy, GraphRef, NodeRef, Version};
@@ -15,8 +16,13 @@ use crate::{fuse, kernels};
 
 pub struct Session {
     options: Options,
-    settings: Settings,
+    device: Device,
+    log: Arc<dyn Log>,
     runtime: Version,
+    /// Of the model, as far as ONNX Runtime tells it.
+    name: OnceLock<String>,
+    /// Opened with the first partition.
+    account: OnceLock<Arc<Account>>,
 }
 
 impl Session {
@@ -36,13 +42,13 @@ impl Session {
         if info.rounds_to_tf32 {
             log.write(Level::Warning, "float32 products are rounded to TF32 and differ from the CPU provider's; unset MLX_ENABLE_TF32 to avoid that");
         }
-        let Options { compile, kv_cache, .. } = options;
-        let settings = Settings { device, compile, kv_cache, mirror_budget: info.largest_buffer / 4, log };
-        Ok(Self { settings, options, runtime })
+        Ok(Self { options, device, log, runtime, name: OnceLock::new(), account: OnceLock::new() })
     }
 
-    /// The nodes of each partition that we take. It is asked several times, so it changes nothing.
+    /// The nodes of each partition that we take. It is asked several times, and always answers alike.
     pub fn claim<'a>(&self, offered: GraphRef<'a>) -> Result<Vec<Vec<NodeRef<'a>>>> {
+        let name = offered.model_name()?;
+        self.name.get_or_init(|| name);
         let partitioner =
             Partitioner { options: &self.options, can_own_bodies: self.runtime >= Version::PASSES_CAPTURES };
         // Bodies are offered before their node, and what we claim in them comes back opaque.
@@ -72,7 +78,7 @@ impl Session {
             .collect())
     }
 
-    pub fn load(&self, partition: GraphRef, fused: NodeRef) -> Result<Program> {
+    pub fn load(&self, partition: GraphRef, fused: NodeRef) -> Result<Arc<Partition>> {
         let mut copy = partition.copy()?;
         copy.adopt_interface(fused)?;
         let mut report = fuse::Report::default();
@@ -82,16 +88,20 @@ impl Session {
                 report.applied.iter().map(|(name, count)| format!("{count} {name}")).collect();
             self.info(&format!("fused: {}", counts.join(", ")));
         }
-        report.near_misses.iter().for_each(|miss| self.settings.log.write(Level::Verbose, miss));
-        let program = Program::load(Plan::new(&copy.graph)?, &self.settings, &copy.weights)?;
-        for warning in mlx::run(self.settings.device, || Ok(kernels::take_warnings()))? {
-            self.settings.log.write(Level::Warning, &warning);
+        report.near_misses.iter().for_each(|miss| self.log.write(Level::Verbose, miss));
+        let name = self.name.get().cloned().unwrap_or_default();
+        let account = self.account.get_or_init(|| Account::open(name)).clone();
+        let Options { compile, kv_cache, .. } = self.options;
+        let settings = Settings { device: self.device, compile, kv_cache, account, log: self.log.clone() };
+        let loaded = Partition::load(Plan::new(&copy.graph)?, &settings, &copy.weights)?;
+        for warning in mlx::run(self.device, || Ok(kernels::take_warnings()))? {
+            self.log.write(Level::Warning, &warning);
         }
-        self.info(&format!("loaded; MLX holds {} bytes for all sessions", mlx::release_spare_memory()?));
-        Ok(program)
+        self.info(&format!("loaded; MLX holds {} bytes for all sessions", mlx::active_memory()?));
+        Ok(loaded)
     }
 
     fn info(&self, message: &str) {
-        self.settings.log.write(Level::Info, message);
+        self.log.write(Level::Info, message);
     }
 }

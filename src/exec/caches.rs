@@ -4,11 +4,12 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::mirrors::{self, Mirror};
+use super::mirrors::{self, Mirror, Mirrors};
 use super::{Caller, Fed, Program};
 use crate::error::{Error, Result};
 use crate::ir::{Tensor, TensorView, shape};
 use crate::lowering::{CallerCache, CallerCaches, Growth};
+use crate::memory;
 use crate::mlx::{Array, guard};
 
 /// Device copies grow by this many rows, so that their buffers can be reused. CUDA's fastest attention for
@@ -16,6 +17,8 @@ use crate::mlx::{Array, guard};
 const MIRROR_STEP: i64 = 256;
 /// The same for a copy that lasts one run, whose spare rows are paid for on each.
 const COPY_STEP: i64 = 32;
+/// Mirrors of earlier runs get one part in this many of the budget, since their generators may be gone.
+const MIRRORS_SHARE: usize = 8;
 /// The most elements that are joined to cross to the host together.
 const PARCEL: i64 = 1 << 26;
 
@@ -34,14 +37,13 @@ pub struct Update {
 
 /// The caller's caches, as the steps of one stage see them.
 pub struct StageCaches<'a> {
-    program: &'a Program,
     fed: Option<&'a Fed<'a>>,
     updates: RefCell<Vec<Update>>,
 }
 
 impl<'a> StageCaches<'a> {
-    pub fn new(program: &'a Program, fed: Option<&'a Fed<'a>>) -> Self {
-        Self { program, fed, updates: RefCell::default() }
+    pub fn new(fed: Option<&'a Fed<'a>>) -> Self {
+        Self { fed, updates: RefCell::default() }
     }
 
     /// Joins rows of the same shape, since each array that CUDA shows to the host costs a wait.
@@ -69,8 +71,8 @@ impl CallerCaches for StageCaches<'_> {
     fn extend(&self, past: &CallerCache, new: &Array, growth: &Growth) -> Result<Array> {
         let fed = self.fed.ok_or_else(|| Error::Internal("a body has a caller's cache".into()))?;
         let buffer = &fed.inputs[past.input];
-        let mirrored = fed.use_mirrors && growth.capacity == past.shape[2] && !new.is_empty();
-        let found = mirrored.then(|| self.program.mirrors.take(buffer.bytes())).flatten();
+        let mirrors = fed.mirrors.filter(|_| growth.capacity == past.shape[2] && !new.is_empty());
+        let (mirrored, found) = (mirrors.is_some(), mirrors.and_then(|it| it.take(buffer.bytes())));
         let found = found.filter(|mirror| growth.most_held() > 0 && mirror.serves(past, growth));
         let (trusted_a_mirror, clean) =
             (found.is_some(), found.as_ref().is_none_or(|it| it.stays_clean(growth)));
@@ -175,7 +177,12 @@ impl Program {
         Ok(false)
     }
 
-    pub(super) fn deliver_caches(&self, caller: &mut dyn Caller, updates: Vec<Update>) -> Result<()> {
+    pub(super) fn deliver_caches(
+        &self,
+        caller: &mut dyn Caller,
+        updates: Vec<Update>,
+        own: &Mirrors,
+    ) -> Result<()> {
         let mut kept: Vec<(Range<usize>, Mirror)> = Vec::new();
         for update in updates {
             let buffers = self.buffers(caller, &update)?;
@@ -184,7 +191,7 @@ impl Program {
             mirrors::forget(&written);
             kept.extend(update.mirror.filter(|_| buffers.past.is_none()).map(|mirror| (written, mirror)));
         }
-        self.mirrors.keep(kept);
+        own.keep(kept, memory::budget()?.usable() / MIRRORS_SHARE);
         Ok(())
     }
 }

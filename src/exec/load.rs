@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 
-use super::mirrors::Mirrors;
 use super::stage::judge_witnesses;
 use super::stretch::Signatures;
 use super::trace::trace_step;
@@ -25,11 +24,14 @@ enum Origin {
 
 type OriginId = usize;
 
-pub struct Loader<'a> {
+pub(super) struct Loader<'a> {
     settings: &'a Settings,
     weights: &'a dyn WeightSource,
     origins: HashMap<Origin, OriginId>,
     loaded: HashMap<OriginId, WeakArray>,
+    /// By slot, one plan after another.
+    constants: Vec<Option<Value>>,
+    pub stored_bytes: usize,
 }
 
 /// The constants of the plan being loaded, by slot.
@@ -39,12 +41,26 @@ struct Table {
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(settings: &'a Settings, weights: &'a dyn WeightSource) -> Self {
-        Self { settings, weights, origins: HashMap::new(), loaded: HashMap::new() }
+    pub fn new(settings: &'a Settings, weights: &'a dyn WeightSource) -> Result<Self> {
+        let sizes = (0..weights.count()).map(|id| Ok(weights.weight(id)?.bytes().len()));
+        let stored_bytes = sizes.sum::<Result<_>>()?;
+        Ok(Self {
+            settings,
+            weights,
+            origins: HashMap::new(),
+            loaded: HashMap::new(),
+            constants: Vec::new(),
+            stored_bytes,
+        })
     }
 
-    pub fn load(&mut self, mut plan: Plan) -> Result<Program> {
-        let constants = self.load_constants(&plan)?;
+    pub fn load_all(mut self, plan: Plan) -> Result<(Program, Vec<Option<Value>>)> {
+        Ok((self.load(plan)?, self.constants))
+    }
+
+    fn load(&mut self, mut plan: Plan) -> Result<Program> {
+        let (first_constant, constants) = (self.constants.len(), self.load_constants(&plan)?);
+        self.constants.extend(constants);
         plan.constant_steps.clear();
         let mut bodies = Vec::new();
         for stage in &mut plan.stages {
@@ -56,9 +72,7 @@ impl<'a> Loader<'a> {
             .iter()
             .map(|stage| stage.stretches.iter().map(|_| Signatures::new()).collect())
             .collect();
-        let caches = plan.slots.iter().filter(|slot| slot.present.is_some()).count();
-        let mirrors = Mirrors::new(caches, self.settings.mirror_budget);
-        Ok(Program { plan, settings: self.settings.clone(), constants, signatures, bodies, mirrors })
+        Ok(Program { plan, settings: self.settings.clone(), first_constant, signatures, bodies })
     }
 
     fn load_constants(&mut self, plan: &Plan) -> Result<Vec<Option<Value>>> {
@@ -153,6 +167,7 @@ impl<'a> Loader<'a> {
     }
 
     fn upload(&self, tensor: &Tensor<impl AsRef<[u8]>>) -> Result<Array> {
+        self.settings.account.make_room_for_weights(tensor.bytes().len(), self.stored_bytes)?;
         let array = Array::upload(tensor)?;
         mlx::run(self.settings.device, || array.to_resident())
     }

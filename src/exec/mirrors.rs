@@ -72,13 +72,23 @@ pub fn forget(written: &Range<usize>) {
 pub struct Mirrors {
     owner: u64,
     most: usize,
-    /// For the mirrors of all programs together.
-    budget: usize,
 }
 
 impl Mirrors {
-    pub fn new(caches: usize, budget: usize) -> Self {
-        Self { owner: tick(), most: caches * BUFFERS_FOR_EACH_CACHE, budget }
+    pub fn new(caches: usize) -> Self {
+        Self { owner: tick(), most: caches * BUFFERS_FOR_EACH_CACHE }
+    }
+
+    pub fn bytes(&self) -> usize {
+        table()
+            .values()
+            .filter(|entry| entry.owner == self.owner)
+            .map(|entry| entry.mirror.rows.byte_size())
+            .sum()
+    }
+
+    pub fn clear(&self) {
+        table().retain(|_, entry| entry.owner != self.owner);
     }
 
     /// The run becomes the only holder, so MLX can write to it in place, and a failed run leaves none behind.
@@ -89,8 +99,9 @@ impl Mirrors {
             .map(|entry| entry.mirror)
     }
 
-    /// Keeps one run's mirrors, whatever their size, and drops the least recently used ones to make room.
-    pub fn keep(&self, mirrors: Vec<(Range<usize>, Mirror)>) {
+    /// Keeps one run's mirrors, whatever their size, and drops the least recently used ones until all
+    /// programs' together fit the budget.
+    pub fn keep(&self, mirrors: Vec<(Range<usize>, Mirror)>, budget: usize) {
         if mirrors.is_empty() {
             return;
         }
@@ -99,8 +110,7 @@ impl Mirrors {
             table.insert(start, Entry { mirror, end, owner: self.owner, last_run: now });
         }
         loop {
-            let too_large =
-                table.values().map(|entry| entry.mirror.rows.byte_size()).sum::<usize>() > self.budget;
+            let too_large = table.values().map(|entry| entry.mirror.rows.byte_size()).sum::<usize>() > budget;
             let too_many = table.values().filter(|entry| entry.owner == self.owner).count() > self.most;
             let can_go = |entry: &&Entry| {
                 entry.last_run != now && (too_large || (too_many && entry.owner == self.owner))
@@ -115,6 +125,6 @@ impl Mirrors {
 
 impl Drop for Mirrors {
     fn drop(&mut self) {
-        table().retain(|_, entry| entry.owner != self.owner);
+        self.clear();
     }
 }

@@ -5,6 +5,7 @@ mod caches;
 mod control;
 mod load;
 mod mirrors;
+mod partition;
 mod signature;
 mod stage;
 mod stretch;
@@ -14,11 +15,14 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use partition::Partition;
+
 use self::caches::Update;
 use crate::error::{Error, Result};
-use crate::ir::{DType, Tensor, TensorView, WeightSource};
+use crate::ir::{DType, Tensor, TensorView};
 use crate::log::Log;
 use crate::lowering::{CallerCache, Value};
+use crate::memory::Account;
 use crate::mlx::{self, Array, Device, Loan};
 use crate::options::{Compile, KvCache};
 use crate::plan::{Plan, Slot};
@@ -28,8 +32,7 @@ pub struct Settings {
     pub device: Device,
     pub compile: Compile,
     pub kv_cache: KvCache,
-    /// The bytes that the mirrors of earlier runs may hold.
-    pub mirror_budget: usize,
+    pub account: Arc<Account>,
     pub log: Arc<dyn Log>,
 }
 
@@ -58,40 +61,41 @@ pub struct CacheBuffers<'a> {
 /// What the caller gave to one run.
 struct Fed<'a> {
     inputs: Vec<TensorView<'a>>,
-    use_mirrors: bool,
+    /// `None` if they are not to be used.
+    mirrors: Option<&'a mirrors::Mirrors>,
 }
 
-/// A plan that is ready to run, from any number of threads at once.
-pub struct Program {
+/// The plan of a partition or of a body, ready to run.
+struct Program {
     plan: Plan,
     settings: Settings,
-    /// By slot: the constants that runs read.
-    constants: Vec<Option<Value>>,
+    /// Where its slots begin among the partition's constants.
+    first_constant: usize,
     /// By stage and stretch.
     signatures: Vec<Vec<stretch::Signatures>>,
     /// By stage: the bodies of its control-flow step.
     bodies: Vec<Vec<Program>>,
-    mirrors: mirrors::Mirrors,
 }
 
 /// The values that are live between two stages.
 type Frame = HashMap<Slot, Value>;
+/// Those that runs read, of a whole partition.
+type Constants = [Option<Value>];
 
-impl Program {
-    pub fn load(plan: Plan, settings: &Settings, weights: &dyn WeightSource) -> Result<Self> {
-        load::Loader::new(settings, weights).load(plan)
-    }
-
-    pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
-        let (mut outputs, mut updates) = self.compute(caller, self.settings.kv_cache == KvCache::Device)?;
-        if self.trusted_a_separate_buffer(caller, &updates)? {
-            (outputs, updates) = self.compute(caller, false)?;
+impl Partition {
+    fn run_admitted(&self, caller: &mut dyn Caller) -> Result<()> {
+        let Self { program, shelf, mirrors } = self;
+        let (constants, settings) = (shelf.constants(), &program.settings);
+        let (mut outputs, mut updates) =
+            program.compute(&constants, caller, (settings.kv_cache == KvCache::Device).then_some(mirrors))?;
+        if program.trusted_a_separate_buffer(caller, &updates)? {
+            (outputs, updates) = program.compute(&constants, caller, None)?;
         }
-        self.deliver_caches(caller, updates)?;
-        for (index, (output, &slot)) in outputs.iter().zip(&self.plan.outputs).enumerate() {
+        program.deliver_caches(caller, updates, mirrors)?;
+        for (index, (output, &slot)) in outputs.iter().zip(&program.plan.outputs).enumerate() {
             if !matches!(output, Value::Caller(_)) {
-                with_view(output, self.settings.device, |view| {
-                    let declared = self.plan.slots[slot].dtype.unwrap_or(view.dtype());
+                with_view(output, settings.device, |view| {
+                    let declared = program.plan.slots[slot].dtype.unwrap_or(view.dtype());
                     mirrors::forget(&mirrors::addresses(caller.write_output(index, declared, &view)?));
                     Ok(())
                 })?;
@@ -99,10 +103,21 @@ impl Program {
         }
         Ok(())
     }
+}
+
+impl Program {
+    fn constant<'a>(&self, constants: &'a Constants, slot: Slot) -> Option<&'a Value> {
+        constants[self.first_constant + slot].as_ref()
+    }
 
     /// The results do not borrow from the caller's tensors.
-    fn compute(&self, caller: &dyn Caller, use_mirrors: bool) -> Result<(Vec<Value>, Vec<Update>)> {
-        let fed = Fed { inputs: caller.inputs()?, use_mirrors };
+    fn compute(
+        &self,
+        constants: &Constants,
+        caller: &dyn Caller,
+        mirrors: Option<&mirrors::Mirrors>,
+    ) -> Result<(Vec<Value>, Vec<Update>)> {
+        let fed = Fed { inputs: caller.inputs()?, mirrors };
         // A mirror can be a view of an input, and outlives the run.
         let lends = self.plan.inputs.iter().all(|&slot| self.plan.slots[slot].present.is_none());
         let (mut frame, mut loans) = (Frame::new(), Vec::new());
@@ -120,7 +135,7 @@ impl Program {
             };
             frame.insert(slot, value);
         }
-        let (outputs, updates) = self.run_stages(frame, Some(&fed))?;
+        let (outputs, updates) = self.run_stages(constants, frame, Some(&fed))?;
         Ok((outputs.iter().map(|output| self.detached(output, &loans)).collect::<Result<_>>()?, updates))
     }
 
@@ -139,7 +154,7 @@ impl Program {
     }
 
     /// Runs as the body of a control-flow op.
-    fn call(&self, arguments: Vec<Value>) -> Result<Vec<Value>> {
+    fn call(&self, constants: &Constants, arguments: Vec<Value>) -> Result<Vec<Value>> {
         // A counter left on the host would give each turn of a loop a signature of its own.
         let enter = |(argument, &slot): (Value, &Slot)| -> Result<(Slot, Value)> {
             match argument {
@@ -150,10 +165,15 @@ impl Program {
             }
         };
         let frame = arguments.into_iter().zip(&self.plan.inputs).map(enter).collect::<Result<_>>()?;
-        Ok(self.run_stages(frame, None)?.0)
+        Ok(self.run_stages(constants, frame, None)?.0)
     }
 
-    fn run_stages(&self, mut frame: Frame, fed: Option<&Fed>) -> Result<(Vec<Value>, Vec<Update>)> {
+    fn run_stages(
+        &self,
+        constants: &Constants,
+        mut frame: Frame,
+        fed: Option<&Fed>,
+    ) -> Result<(Vec<Value>, Vec<Update>)> {
         let mut all_updates = Vec::new();
         for (index, stage) in self.plan.stages.iter().enumerate() {
             let inputs = stage
@@ -163,14 +183,14 @@ impl Program {
                 .collect::<Result<Vec<_>>>()?;
             stage.released.iter().for_each(|slot| drop(frame.remove(slot)));
             let (outputs, updates) = match stage.is_control() {
-                true => (self.run_control(index, inputs)?, Vec::new()),
-                false => self.run_graph(index, inputs, fed)?,
+                true => (self.run_control(constants, index, inputs)?, Vec::new()),
+                false => self.run_graph(constants, index, inputs, fed)?,
             };
             all_updates.extend(updates);
             frame.extend(stage.live_out.iter().copied().zip(outputs));
         }
         let output = |&slot: &Slot| {
-            self.constants[slot].as_ref().or(frame.get(&slot)).cloned().ok_or_else(|| missing(slot))
+            self.constant(constants, slot).or(frame.get(&slot)).cloned().ok_or_else(|| missing(slot))
         };
         Ok((self.plan.outputs.iter().map(output).collect::<Result<_>>()?, all_updates))
     }

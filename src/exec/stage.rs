@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::caches::{StageCaches, Update};
 use super::signature::{self, Outline};
 use super::stretch::{Builder, Way};
-use super::{Fed, Program};
+use super::{Constants, Fed, Program};
 use crate::error::{Error, Result};
 use crate::kernels;
 use crate::log::Level;
@@ -17,6 +17,7 @@ use crate::plan::Stage;
 /// One run of one stage, on the MLX thread.
 struct GraphRun<'a> {
     program: &'a Program,
+    constants: &'a Constants,
     index: usize,
     stage: &'a Stage,
     inputs: Vec<Value>,
@@ -40,20 +41,33 @@ struct Lazy {
 impl Program {
     pub(super) fn run_graph(
         &self,
+        constants: &Constants,
         index: usize,
         inputs: Vec<Value>,
         fed: Option<&Fed>,
     ) -> Result<(Vec<Value>, Vec<Update>)> {
         let stage = &self.plan.stages[index];
-        let mut run =
-            GraphRun { program: self, index, stage, inputs, fed, ways: Vec::new(), notes: Vec::new() };
+        let mut run = GraphRun {
+            program: self,
+            constants,
+            index,
+            stage,
+            inputs,
+            fed,
+            ways: Vec::new(),
+            notes: Vec::new(),
+        };
         let results = mlx::run(self.settings.device, || {
-            let results = run.run();
+            let results = mlx::with_peak(|| run.run());
             run.notes.extend(kernels::take_warnings().into_iter().map(|warning| (Level::Warning, warning)));
             results
         });
         run.notes.iter().for_each(|(level, note)| self.settings.log.write(*level, note));
-        results
+        let (results, peak) = results?;
+        self.settings
+            .account
+            .note_working_memory(peak + run.inputs.iter().map(Value::device_bytes).sum::<usize>());
+        Ok(results)
     }
 }
 
@@ -78,7 +92,7 @@ impl GraphRun<'_> {
     }
 
     fn attempt(&mut self, may_compile: bool) -> Result<(Vec<Value>, Vec<Update>)> {
-        let caches = StageCaches::new(self.program, self.fed);
+        let caches = StageCaches::new(self.fed);
         let Lazy { outputs, arrays, exposed, checks } = self.build(&caches, may_compile)?;
         for (label, check) in &checks.list {
             if let (&Check::FedIndices { input, bounds }, Some(fed)) = (check, self.fed) {
@@ -97,7 +111,13 @@ impl GraphRun<'_> {
     fn build(&mut self, caches: &StageCaches, may_compile: bool) -> Result<Lazy> {
         let Program { plan, settings, signatures, .. } = self.program;
         let direct = Direct::new(caches, may_compile && settings.fuses());
-        let mut builder = Builder::new(self.program, Some(&direct), &self.stage.live_in, self.inputs.clone());
+        let mut builder = Builder::new(
+            self.program,
+            self.constants,
+            Some(&direct),
+            &self.stage.live_in,
+            self.inputs.clone(),
+        );
         mlx::take_attention_counts();
         mlx::replace_launch_count(0);
         self.ways = vec![Way::Built; self.stage.stretches.len()];

@@ -7,7 +7,7 @@ use lru::LruCache;
 
 use super::signature::{self, Outline, Signature};
 use super::trace::trace_step;
-use super::{Program, missing};
+use super::{Constants, Program, missing};
 use crate::error::Result;
 use crate::lowering::{Check, Checks, Direct, Value};
 use crate::mlx::{Array, Compiled};
@@ -44,6 +44,10 @@ impl Signatures {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn clear(&self) {
+        self.lock().clear();
+    }
+
     pub fn never_compile_latest(&self) {
         if let Some((_, entry)) = self.lock().iter_mut().next() {
             *entry = Entry::NeverCompile;
@@ -61,6 +65,7 @@ pub enum Way {
 /// A lazy graph in the making.
 pub struct Builder<'a> {
     program: &'a Program,
+    constants: &'a Constants,
     /// `None` while MLX traces.
     direct: Option<&'a Direct<'a>>,
     /// By slot.
@@ -71,12 +76,18 @@ pub struct Builder<'a> {
 impl<'a> Builder<'a> {
     pub fn new(
         program: &'a Program,
+        constants: &'a Constants,
         direct: Option<&'a Direct<'a>>,
         slots: &[Slot],
         values: Vec<Value>,
     ) -> Self {
-        let mut builder =
-            Self { program, direct, values: vec![None; program.plan.slots.len()], checks: Checks::default() };
+        let mut builder = Self {
+            program,
+            constants,
+            direct,
+            values: vec![None; program.plan.slots.len()],
+            checks: Checks::default(),
+        };
         builder.store(slots, values);
         builder
     }
@@ -86,7 +97,10 @@ impl<'a> Builder<'a> {
     }
 
     pub fn get(&self, slot: Slot) -> Result<&Value> {
-        self.program.constants[slot].as_ref().or(self.values[slot].as_ref()).ok_or_else(|| missing(slot))
+        self.program
+            .constant(self.constants, slot)
+            .or(self.values[slot].as_ref())
+            .ok_or_else(|| missing(slot))
     }
 
     fn split(&self, slots: &[Slot]) -> Result<(Vec<Outline>, Vec<Array>)> {
@@ -111,7 +125,7 @@ impl<'a> Builder<'a> {
     pub fn add(&mut self, stretch: &Stretch, signatures: &Signatures, way: &mut Way) -> Result<()> {
         let (signature, inputs) = self.split(&stretch.live_in)?;
         let mut known = signatures.lock();
-        let program = self.program;
+        let (program, constants) = (self.program, self.constants);
         let fuse = program.settings.fuses() && !stretch.uses_float64;
         // A decoder's lengths come round again in its next generation, which is no reason to compile each.
         let just_seen = known.iter().next().is_some_and(|latest| *latest.0 == signature);
@@ -120,8 +134,9 @@ impl<'a> Builder<'a> {
             Some(Entry::Compiled(graph, traced)) => {
                 *way = Way::Replayed;
                 // MLX traces again only when the user has switched compiling off through its environment variable.
-                let arrays = graph
-                    .call(&inputs, fuse, &mut |inputs| Ok(trace(program, stretch, &signature, inputs)?.1))?;
+                let arrays = graph.call(&inputs, fuse, &mut |inputs| {
+                    Ok(trace(program, constants, stretch, &signature, inputs)?.1)
+                })?;
                 self.adopt(stretch, traced, arrays)
             }
             Some(Entry::NeverCompile) => self.add_directly(stretch),
@@ -136,7 +151,7 @@ impl<'a> Builder<'a> {
                 let (graph, mut traced) = (Compiled::new(), Traced::default());
                 let arrays = graph.call(&inputs, fuse, &mut |inputs| {
                     let arrays;
-                    (traced, arrays) = trace(program, stretch, &signature, inputs)?;
+                    (traced, arrays) = trace(program, constants, stretch, &signature, inputs)?;
                     Ok(arrays)
                 })?;
                 self.adopt(stretch, &traced, arrays)?;
@@ -158,12 +173,18 @@ impl<'a> Builder<'a> {
 /// The graph that MLX compiles. Its arrays are the live-out values' and then the witnesses.
 fn trace(
     program: &Program,
+    constants: &Constants,
     stretch: &Stretch,
     signature: &Signature,
     inputs: Vec<Array>,
 ) -> Result<(Traced, Vec<Array>)> {
-    let mut builder =
-        Builder::new(program, None, &stretch.live_in, signature::join(signature, &mut inputs.into_iter())?);
+    let mut builder = Builder::new(
+        program,
+        constants,
+        None,
+        &stretch.live_in,
+        signature::join(signature, &mut inputs.into_iter())?,
+    );
     builder.add_directly(stretch)?;
     let (outputs, mut arrays) = builder.split(&stretch.live_out)?;
     arrays.extend(builder.checks.witnesses);

@@ -24,7 +24,10 @@ pub fn share(graph: &mut Graph, weights: &dyn WeightSource, report: &mut Report)
             continue;
         };
         let (name, tensor) = (info.name.clone(), weights.weight(id)?);
-        let alike = originals.entry((dtype, tensor.size())).or_default();
+        // Transposing moves neither end.
+        let ends = [0, tensor.size() as usize - 1]
+            .map(|index| tensor.bytes()[index * dtype.size()..][..dtype.size()].to_vec());
+        let alike = originals.entry((dtype, tensor.size(), ends)).or_default();
         let view = if let Some(&(original, _)) = alike.iter().find(|it| it.1.bytes() == tensor.bytes()) {
             let dims = graph.add_constant(Tensor::vector(DType::I64, tensor.shape().iter().copied()));
             Node::new(&name, Domain::Onnx, "Reshape", &[Some(original), Some(dims)], &[])

@@ -11,6 +11,7 @@ pub type ValueId = usize;
 pub type WeightId = usize;
 
 pub trait WeightSource {
+    fn count(&self) -> usize;
     fn weight(&self, id: WeightId) -> Result<TensorView<'_>>;
 }
 

@@ -74,6 +74,14 @@ impl Value {
         }
     }
 
+    pub fn device_bytes(&self) -> usize {
+        match self {
+            Self::Device(array) | Self::ChannelsLast(array) => array.byte_size(),
+            Self::Sequence(items) => items.iter().map(Self::device_bytes).sum(),
+            Self::Host(_) | Self::Both(..) | Self::Caller(_) => 0,
+        }
+    }
+
     pub fn items(&self) -> Result<&[Value]> {
         match self {
             Self::Sequence(items) => Ok(items),

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString};
 
 use super::call::check;
 use super::thread::on_thread;
-use super::{Array, memory, sys};
+use super::{Array, sys};
 use crate::error::{Error, Result, ensure};
 use crate::ir::DType;
 
@@ -28,8 +28,6 @@ pub struct DeviceInfo {
     pub description: String,
     /// Whether float32 products were seen to lose precision.
     pub rounds_to_tf32: bool,
-    /// In bytes. On a Mac it is about half the memory.
-    pub largest_buffer: usize,
 }
 
 /// What operations need to know of the selected device. Its handles are never freed.
@@ -55,6 +53,21 @@ pub fn has_gpu() -> Result<bool> {
     })
 }
 
+/// The bytes that the best device can work with, without the system having to page.
+pub fn recommended_memory() -> Result<usize> {
+    on_thread(|| {
+        let properties = Properties::of(target(if has_gpu()? { Device::Gpu } else { Device::Cpu })?.handle)?;
+        let stated =
+            properties.size(c"max_recommended_working_set_size").or(properties.size(c"total_memory"));
+        Ok(stated.unwrap_or_else(physical_memory))
+    })
+}
+
+/// Those that this thread has used.
+pub(super) fn streams() -> Vec<sys::mlx_stream> {
+    TARGETS.with(|targets| targets.iter().filter_map(|target| Some(target.get()?.stream)).collect())
+}
+
 /// Makes a device ready for its first session.
 pub fn open(device: Device) -> Result<DeviceInfo> {
     ensure!(
@@ -74,18 +87,14 @@ fn cached<T: Clone>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Res
 
 fn describe(device: Device) -> Result<DeviceInfo> {
     let target = selected()?;
-    let largest_buffer = target.largest_buffer;
+
     if device == Device::Cpu {
-        return Ok(DeviceInfo { description: "cpu".into(), rounds_to_tf32: false, largest_buffer });
+        return Ok(DeviceInfo { description: "cpu".into(), rounds_to_tf32: false });
     }
-    memory::limit_spare_memory(largest_buffer / 4)?;
+
     let name = Properties::of(target.handle)?.text(c"device_name").unwrap_or_default();
     let backend = if target.backend == Backend::Metal { "Metal" } else { "CUDA" };
-    Ok(DeviceInfo {
-        description: format!("gpu ({backend}, {name})"),
-        rounds_to_tf32: settle_tf32()?,
-        largest_buffer,
-    })
+    Ok(DeviceInfo { description: format!("gpu ({backend}, {name})"), rounds_to_tf32: settle_tf32()? })
 }
 
 /// MLX reads `MLX_ENABLE_TF32` once, at its first float32 product, and has no call for it. So the

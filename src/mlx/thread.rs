@@ -43,6 +43,10 @@ fn queue() -> Result<&'static Queue> {
     Ok(queue)
 }
 
+pub fn require_own_process() -> Result<()> {
+    queue().map(drop)
+}
+
 /// Runs `work` on the MLX thread and waits for it.
 pub(super) fn on_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     if IS_MLX_THREAD.get() {

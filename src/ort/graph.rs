@@ -53,6 +53,15 @@ impl<'a> GraphRef<'a> {
         Self { api, raw, lifetime: PhantomData }
     }
 
+    /// The model's path, or else this graph's name.
+    pub fn model_name(self) -> Result<String> {
+        // SAFETY: the graph is live, and both results are null or C strings.
+        unsafe {
+            let path = text(get!(self.api, Graph_GetModelPath(self.raw))?);
+            Ok(if path.is_empty() { text(get!(self.api, Graph_GetName(self.raw))?) } else { path })
+        }
+    }
+
     /// For a body: a graph of only the node that holds it, with all that node's bodies.
     pub fn copy_parent(self) -> Result<Option<Graph>> {
         // SAFETY: the graph is live, and its parent with it.
@@ -126,6 +135,10 @@ impl Weights<'_> {
 }
 
 impl WeightSource for Weights<'_> {
+    fn count(&self) -> usize {
+        self.infos.len()
+    }
+
     fn weight(&self, id: WeightId) -> Result<TensorView<'_>> {
         // SAFETY: the graph, which owns its initializers, outlives `self`.
         unsafe { value::view(self.api, get!(self.api, ValueInfo_GetInitializerValue(self.infos[id]))?) }

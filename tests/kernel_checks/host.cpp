@@ -87,7 +87,8 @@ void watch(char* at, int64_t size, bool writes) {
   for (int index = 0; index < launch.buffer_count; ++index) {
     Buffer& buffer = launch.buffers[index];
     if (at < buffer.start || at + size > buffer.start + buffer.size) continue;
-    if (writes != bool(buffer.is_output)) fail(std::string(writes ? "a write to " : "a read of ") + buffer.name);
+    if (writes != bool(buffer.is_output))
+      fail(std::string(writes ? "a write to " : "a read of ") + buffer.name);
     buffer.bytes_read += writes ? 0 : size;
     for (int64_t i = 0; writes && i < size; ++i) {
       if (written[index][at - buffer.start + i]) fail(std::string("a second write to ") + buffer.name);
@@ -170,10 +171,14 @@ float simd_max(float value) {
   return value;
 }
 
-void simdgroup_multiply_accumulate(simdgroup_float8x8& result, simdgroup_float8x8 a, simdgroup_float8x8 b, simdgroup_float8x8 sum) {
+void simdgroup_multiply_accumulate(simdgroup_float8x8& result, simdgroup_float8x8 a, simdgroup_float8x8 b,
+                                   simdgroup_float8x8 sum) {
   // Apple's layout: four quarters of 4 x 4, each held by eight lanes, two neighbours to a lane.
-  const auto holder = [](int row, int column) { return row / 4 * 16 + column / 4 * 8 + row % 4 * 2 + column % 4 / 2; };
-  const int lane = current % LANES, row = lane / 16 * 4 + lane % 8 / 2, column = lane / 8 % 2 * 4 + lane % 2 * 2;
+  const auto holder = [](int row, int column) {
+    return row / 4 * 16 + column / 4 * 8 + row % 4 * 2 + column % 4 / 2;
+  };
+  const int lane = current % LANES, row = lane / 16 * 4 + lane % 8 / 2,
+            column = lane / 8 % 2 * 4 + lane % 2 * 2;
   const float own[4] = {a.own[0], a.own[1], b.own[0], b.own[1]};
   const auto shown = exchange(own, 4);
   for (int k = 0; k < 8; ++k) {
@@ -187,8 +192,10 @@ void simdgroup_multiply_accumulate(simdgroup_float8x8& result, simdgroup_float8x
 // Returns the first finding, or an empty string.
 extern "C" const char* run(const Launch* given, uint groups, int threads) {
   static std::vector<char> stacks;
-  launch = *given, finding.clear(), fibers.resize(threads), stacks.resize(size_t(threads) * STACK), written.clear();
-  for (int i = 0; i < launch.buffer_count; ++i) written.emplace_back(launch.buffers[i].is_output ? launch.buffers[i].size : 0);
+  launch = *given, finding.clear(), fibers.resize(threads), stacks.resize(size_t(threads) * STACK),
+  written.clear();
+  for (int i = 0; i < launch.buffer_count; ++i)
+    written.emplace_back(launch.buffers[i].is_output ? launch.buffers[i].size : 0);
   for (group = 0; group < groups && finding.empty(); ++group) run_group(threads, stacks);
   current = NOBODY;
   for (int i = 0; i < launch.buffer_count && finding.empty(); ++i) {
@@ -199,14 +206,17 @@ extern "C" const char* run(const Launch* given, uint groups, int threads) {
   return finding.c_str();
 }
 
-#define WATCH(NAME, SIZE)                                                        \
+#define WATCH(NAME, SIZE)                                                         \
   extern "C" void __tsan_##NAME##read##SIZE(char* at) { watch(at, SIZE, false); } \
   extern "C" void __tsan_##NAME##write##SIZE(char* at) { watch(at, SIZE, true); }
 
-WATCH(, 1) WATCH(, 2) WATCH(, 4) WATCH(, 8) WATCH(, 16)
-WATCH(unaligned_, 2) WATCH(unaligned_, 4) WATCH(unaligned_, 8) WATCH(unaligned_, 16)
+WATCH(, 1)
+WATCH(, 2) WATCH(, 4) WATCH(, 8) WATCH(, 16) WATCH(unaligned_, 2) WATCH(unaligned_, 4) WATCH(unaligned_, 8)
+    WATCH(unaligned_, 16)
 
-extern "C" void __tsan_read_range(char* at, size_t size) { watch(at, size, false); }
+        extern "C" void __tsan_read_range(char* at, size_t size) {
+  watch(at, size, false);
+}
 extern "C" void __tsan_write_range(char* at, size_t size) { watch(at, size, true); }
 extern "C" void __tsan_func_entry(void*) {}
 extern "C" void __tsan_func_exit() {}

@@ -8,7 +8,7 @@ template <typename T>
 struct Packed {
   T at[4];
   Packed(T a, T b, T c, T d) : at{a, b, c, d} {}
-T operator[](int i) const { return at[i]; }
+  T operator[](int i) const { return at[i]; }
 };
 
 typedef Packed<float> packed_float4;
@@ -34,7 +34,8 @@ simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
   return {{value, value}};
 }
 
-void simdgroup_multiply_accumulate(thread simdgroup_float8x8& result, simdgroup_float8x8 a, simdgroup_float8x8 b, simdgroup_float8x8 sum);
+void simdgroup_multiply_accumulate(thread simdgroup_float8x8& result, simdgroup_float8x8 a,
+                                   simdgroup_float8x8 b, simdgroup_float8x8 sum);
 
 }  // namespace metal
 

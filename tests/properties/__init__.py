@@ -1,6 +1,6 @@
 """Generators of random nodes, one module for each group of op families."""
 
-from . import attention, decoders, elementwise, indexing, layers, movement, quantized, spatial
+from . import attention, decoders, elementwise, functions, indexing, layers, movement, quantized, spatial
 from .draw import PROPERTIES, Draw
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "attention",
     "decoders",
     "elementwise",
+    "functions",
     "indexing",
     "layers",
     "movement",

@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-EXPORTS = {"_CreateEpFactories", "_ReleaseEpFactory", "_ort_mlx_describe_device"}
+EXPORTS = {"_CreateEpFactories", "_ReleaseEpFactory", "_ort_mlx_describe_device", "_ort_mlx_memory"}
 PRIVATE_MLX = "@rpath/libmlx_ort.dylib"
 
 

@@ -1,0 +1,71 @@
+//! A loaded partition: its program, and its part in the process's memory budget.
+
+use std::sync::Arc;
+
+use super::load::Loader;
+use super::mirrors::Mirrors;
+use super::{Caller, Program, Settings};
+use crate::error::Result;
+use crate::ir::WeightSource;
+use crate::memory::{Shelf, Tenant};
+use crate::mlx;
+use crate::plan::Plan;
+
+/// It can be run from any number of threads at once.
+pub struct Partition {
+    pub(super) program: Program,
+    /// The constants of the program and of all its bodies.
+    pub(super) shelf: Shelf,
+    pub(super) mirrors: Mirrors,
+}
+
+impl Partition {
+    pub fn load(plan: Plan, settings: &Settings, weights: &dyn WeightSource) -> Result<Arc<Self>> {
+        let mirrors = Mirrors::new(plan.slots.iter().filter(|slot| slot.present.is_some()).count());
+        let loader = Loader::new(settings, weights)?;
+        let (stored_bytes, (program, constants)) = (loader.stored_bytes, loader.load_all(plan)?);
+        let shelf = mlx::run(settings.device, || Ok(Shelf::new(constants, settings.device)))?;
+        let partition = Arc::new(Self { program, shelf, mirrors });
+        settings.account.add(Arc::<Self>::downgrade(&partition));
+        mlx::release_spare_memory()?;
+        // Laying weights out can make them larger than they were stored.
+        settings.account.make_room_for_weights(0, stored_bytes)?;
+        Ok(partition)
+    }
+
+    pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
+        let account = &self.program.settings.account;
+        let running = account.admit(&self.shelf)?;
+        let result = self.run_admitted(caller);
+        drop(running);
+        result.and(account.settle())
+    }
+}
+
+impl Tenant for Partition {
+    fn shelf(&self) -> &Shelf {
+        &self.shelf
+    }
+
+    fn cache_bytes(&self) -> usize {
+        self.mirrors.bytes()
+    }
+
+    fn drop_caches(&self) {
+        self.mirrors.clear();
+    }
+
+    fn drop_compiled_graphs(&self) -> Result<()> {
+        mlx::run(self.program.settings.device, || {
+            self.program.drop_compiled_graphs();
+            Ok(())
+        })
+    }
+}
+
+impl Program {
+    fn drop_compiled_graphs(&self) {
+        self.signatures.iter().flatten().for_each(|signatures| signatures.clear());
+        self.bodies.iter().flatten().for_each(Self::drop_compiled_graphs);
+    }
+}
