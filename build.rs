@@ -14,7 +14,7 @@ fn main() {
     for path in ["build.rs", "vendor", "include", "src/mlx/errors.c", "src/mlx/buffers.cpp"] {
         println!("cargo::rerun-if-changed={path}");
     }
-    for name in ["MLX_DIR", "ORT_INCLUDE_DIR"] {
+    for name in ["MLX_DIR", "ORT_INCLUDE_DIR", "ORT_MLX_MACOS"] {
         println!("cargo::rerun-if-env-changed={name}");
     }
     let out = PathBuf::from(variable("OUT_DIR"));

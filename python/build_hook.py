@@ -12,7 +12,10 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 RUNTIME_FOLDER = "ort_mlx.libs"
 # Those of the MLX wheels that we carry.
-PLATFORMS = {".dylib": "macosx_14_0_arm64", ".so": "manylinux_2_35_x86_64"}
+PLATFORMS = {
+    ".dylib": f"macosx_{os.environ.get('ORT_MLX_MACOS', '14')}_0_arm64",
+    ".so": "manylinux_2_35_x86_64",
+}
 
 
 def build_library(root: str) -> Path:

@@ -20,3 +20,4 @@ mod options;
 mod ort;
 mod partition;
 mod plan;
+mod report;

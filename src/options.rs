@@ -1,7 +1,9 @@
 //! The provider options that a user can set.
 
+use std::collections::HashSet;
+
 use crate::error::{Result, bail};
-use crate::ir::{DType, Node};
+use crate::ir::{DType, Graph, Node};
 use crate::mlx::Device;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -33,7 +35,8 @@ pub struct Options {
     pub weight_bits: Option<i64>,
     pub kv_cache: KvCache,
     pub compile: Compile,
-    pub cpu_nodes: Vec<String>,
+    /// In lower case.
+    cpu_nodes: HashSet<String>,
 }
 
 const DEVICES: &[(&str, Option<Device>)] =
@@ -55,10 +58,7 @@ impl Options {
                 "weights" => options.weight_bits = choose(key, value, WEIGHTS)?,
                 "kv_cache" => options.kv_cache = choose(key, value, KV_CACHES)?,
                 "compile" => options.compile = choose(key, value, COMPILE_MODES)?,
-                "cpu_nodes" => {
-                    let names = value.split(',').map(str::trim).filter(|name| !name.is_empty());
-                    options.cpu_nodes = names.map(String::from).collect();
-                }
+                "cpu_nodes" => options.leave_on_cpu(value),
                 _ => bail!(
                     "unknown provider option \"{key}\", valid options: device, precision, weights, kv_cache, compile, cpu_nodes"
                 ),
@@ -67,10 +67,22 @@ impl Options {
         Ok(options)
     }
 
-    pub fn leaves_on_cpu(&self, node: &Node) -> bool {
-        let named = |entry: &String| [&node.name, &node.op].iter().any(|it| it.eq_ignore_ascii_case(entry));
-        self.cpu_nodes.iter().any(named)
-            || node.bodies().flat_map(|body| &body.nodes).any(|it| self.leaves_on_cpu(it))
+    /// `names` is separated by commas.
+    pub fn leave_on_cpu(&mut self, names: &str) {
+        self.cpu_nodes.extend(
+            names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_ascii_lowercase),
+        );
+    }
+
+    /// A node without a name goes by its first output's, as in messages.
+    pub fn leaves_on_cpu(&self, graph: &Graph, node: &Node) -> bool {
+        let name = node
+            .results()
+            .next()
+            .filter(|_| node.name.is_empty())
+            .map_or(&node.name, |it| &graph.values[it].name);
+        [name, &node.op].iter().any(|it| self.cpu_nodes.contains(&it.to_ascii_lowercase()))
+            || node.bodies().any(|body| body.nodes.iter().any(|it| self.leaves_on_cpu(body, it)))
     }
 }
 

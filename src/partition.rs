@@ -59,7 +59,7 @@ impl Partitioner<'_> {
 
     fn judge(&self, graph: &Graph, index: usize) -> Verdict {
         let node = &graph.nodes[index];
-        if self.options.leaves_on_cpu(node) {
+        if self.options.leaves_on_cpu(graph, node) {
             return Verdict::LeftByUser;
         }
         if !self.can_own_bodies && node.bodies().next().is_some() {

@@ -148,3 +148,40 @@ print(session.run(None, feed)[0])"""
     output = in_new_process(code).stdout
     assert "forked after its first use" in output
     assert output.endswith("[-1.]\n")
+
+
+def test_the_functions_of_the_other_mlx_provider():
+    ort_mlx.register_execution_provider_library(name="another name")
+    ort_mlx.append_to_session_options(options := recording(), provider_options={"compile": "never"})
+    assert_runs_on_mlx(ort.InferenceSession(MODEL.SerializeToString(), options))
+    assert (ort_mlx.library_path(), ort_mlx.ep_name()) == (ort_mlx.get_library_path(), NAME)
+    assert ort_mlx.vendor() == "ort-mlx"
+    assert f'\nversion = "{ort_mlx.version()}"' in (Path(__file__).parent.parent / "Cargo.toml").read_text()
+
+
+def test_make_default_reaches_every_way_of_creating_a_session(tmp_path):
+    code = f"""from onnxruntime import InferenceSession
+def used(*arguments, settings=None, **named):
+    settings = settings or ort.SessionOptions()
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = InferenceSession(model, settings, *arguments, **named)
+    print(session.get_provider_graph_assignment_info()[0].ep_name[:3], end=" ")
+CPU, MLX = "CPUExecutionProvider", "{NAME}"
+used()
+try:
+    ort_mlx.make_default(device="tpu")
+except Exception:
+    used()
+ort_mlx.make_default()
+used()
+used([CPU])
+used(providers=[(CPU, {{"arena_extend_strategy": "kSameAsRequested"}})])
+used([CPU, MLX], [{{}}, {{"device": "cpu"}}])
+used(providers=[(MLX, {{"cpu_nodes": "Neg"}})])
+saving = ort.SessionOptions()
+saving.optimized_model_filepath = "{tmp_path}/saved.onnx"
+used(settings=saving)
+ort_mlx.make_default(cpu_nodes=["Neg"])
+used()
+ort_mlx.session(model)"""
+    assert in_new_process(code).stdout == "CPU CPU MLX MLX MLX MLX CPU CPU CPU "

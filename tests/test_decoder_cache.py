@@ -7,7 +7,7 @@ import re
 import numpy as np
 import onnxruntime as ort
 import pytest
-from harness import RUNTIME, assert_same, normal, on_cpu, on_mlx, parse
+from harness import RUNTIME, assert_same, check_error, normal, on_cpu, on_mlx, parse
 
 HEADS, KEY_HEADS, HEAD = 4, 2, 16
 WIDTH, PACKED = HEADS * HEAD, (HEADS + 2 * KEY_HEADS) * HEAD
@@ -254,3 +254,8 @@ def test_nothing_is_built_or_compiled_for_later_tokens(mode, capfd):
     for length in range(6, 270):
         pair.run(1, length)
     assert not re.search("(built|compiled) stage", capfd.readouterr().err)
+
+
+def test_keys_and_values_of_different_lengths_are_refused():
+    feed = feed_for(normal(1, 1, WIDTH), 4) | dict(zip(CACHES, buffers(3))) | {"v0": buffers(2)[0]}
+    check_error(on_mlx(decoder()), feed, "past_value has shape [1, 2, 2, 16], expected [1, 2, 3, 16]")

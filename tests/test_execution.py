@@ -153,3 +153,23 @@ def test_an_exported_decoder_compiles_nothing_for_later_tokens(capfd):
             feed = {"x": normal(1, 2, 1, 8), "past": normal(1, 2, length, 8)}
             assert_same(ours.run(None, feed), reference.run(None, feed))
         assert [how for how, _ in traces(capfd)] == ([] if generation else ["built", "compiled"])
+
+
+@pytest.mark.parametrize(
+    ("start", "scales", "attributes"),
+    [
+        (0.1, [0.5, 3], {"nearest_mode": "round_prefer_ceil"}),
+        (0.1000002, [0.5, 3], {"nearest_mode": "round_prefer_floor"}),
+        (-0.2, [1.3, 2], {"mode": "linear", "antialias": 1}),
+    ],
+)
+def test_cropping_near_a_tie_and_along_an_axis_whose_length_stays(start, scales, attributes):
+    attributes |= {"coordinate_transformation_mode": "tf_crop_and_resize", "axes": [2, 3]}
+    node = Node(
+        "Resize",
+        normal(2, 1, 6 if start > 0 else 3, 4),
+        f32([start, start, 1.3, 1.3]),
+        f32(scales),
+        **attributes,
+    )
+    check(node.model(), node.feed())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import ort_mlx
 import pytest
+from harness import CORPUS
 
 REPOSITORY = Path(__file__).parent.parent
 CLEAN = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "ORT_MLX_LIBRARY")}
@@ -32,6 +33,9 @@ parts = session.get_provider_graph_assignment_info()
 left = [node.op_type for part in parts if part.ep_name != ort_mlx.get_ep_name() for node in part.get_nodes()]
 assert left == (["If"] if ort.__version__ < "1.27" else []), left
 '''
+BY_DEFAULT = RUN_A_MODEL.replace("ort_mlx.session(", "ort.InferenceSession(").replace(
+    "options)", "options, ['CPUExecutionProvider'])"
+)
 USE_MLX = """
 import mlx.core as mx, transformers
 from transformers import AutoConfig
@@ -70,20 +74,26 @@ def test_the_library_exports_only_its_own_symbols():
         ["nm", "-D", "--defined-only", "--format=just-symbols", ort_mlx.get_library_path()], text=True
     )
     declared = re.findall(r"(ort_mlx_\w+)\(", (REPOSITORY / "include/ort_mlx.h").read_text())
-    assert set(listing.split()) == {"CreateEpFactories", "ReleaseEpFactory", *declared}
+    public = {name for name in listing.split() if not name.startswith("ort_mlx_private_")}
+    assert public == {"CreateEpFactories", "ReleaseEpFactory", *declared}
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_install_runs_beside_mlx_and_transformers(source, tmp_path):
     environment = Environment(tmp_path)
-    environment.install(wheel() if source == "wheel" else f"git+{REPOSITORY.as_uri()}", "onnx")
+    environment.install(wheel() if source == "wheel" else f"git+{REPOSITORY.as_uri()}")
     environment.run("-c", RUN_A_MODEL)
+    for name in ("minilm", "piper"):
+        for subcommand in (["check"], ["diff"], ["bench", "--runs", "1"]):
+            assert " on MLX" in environment.run("bin/ort-mlx", *subcommand, CORPUS / name)
     environment.install(NEWEST_MLX, "transformers")
     for runtime in ("onnxruntime==1.24.4", "onnxruntime==1.27.0", "onnxruntime"):
         environment.install(runtime)
         environment.run("-c", USE_MLX + RUN_A_MODEL + USE_MLX)
         environment.run("-c", RUN_A_MODEL + USE_MLX + RUN_A_MODEL)
+        environment.run("-c", "import ort_mlx\nort_mlx.make_default()" + BY_DEFAULT)
+        environment.run("bin/ort-mlx", "doctor")
 
 
 @pytest.mark.full

@@ -20,8 +20,12 @@ _registering = threading.Lock()
 _providers_added: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
+def runtime_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", ort.__version__)[:3]))
+
+
 def _require_plugin_support() -> None:
-    if tuple(map(int, re.findall(r"\d+", ort.__version__)[:3])) < _OLDEST_RUNTIME:
+    if runtime_version() < _OLDEST_RUNTIME:
         oldest = ".".join(map(str, _OLDEST_RUNTIME))
         raise RuntimeError(f"ort-mlx needs ONNX Runtime {oldest} or later, and this is {ort.__version__}")
 
@@ -31,7 +35,7 @@ def _devices_of(library: str) -> list[Any]:
     return [device for device, path in paths if path and os.path.realpath(path) == library]
 
 
-def _register(name: str, path: StrPath) -> list[Any]:
+def register_library(name: str, path: StrPath) -> list[Any]:
     """Registers a library unless it already is, under any name, and returns its devices."""
     _require_plugin_support()
     library = os.path.realpath(path)
@@ -43,7 +47,7 @@ def _register(name: str, path: StrPath) -> list[Any]:
 
 def register() -> None:
     """Makes "MLXExecutionProvider" usable in `providers=` (ONNX Runtime 1.25 on). Safe to call twice."""
-    _register(EP_NAME, get_library_path())
+    register_library(EP_NAME, get_library_path())
 
 
 def option_text(value: object) -> str:
@@ -58,7 +62,7 @@ def append_execution_provider_library(
     self: ort.SessionOptions, name: str, path: StrPath, options: Mapping[str, OptionValue] | None = None
 ) -> None:
     """Registers a plugin provider's library if need be, and selects that provider for these options."""
-    devices = _register(name, path)
+    devices = register_library(name, path)
     devices = [device for device in devices if device.ep_name == name] or devices
     if not devices:
         raise RuntimeError(f"the library {path} offers no device on this machine")

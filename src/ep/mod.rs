@@ -7,6 +7,7 @@ mod factory;
 #[cfg(target_os = "macos")]
 mod pressure;
 mod provider;
+mod reporting;
 mod session;
 
 use std::ffi::CStr;

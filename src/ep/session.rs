@@ -3,7 +3,9 @@
 
 use std::sync::{Arc, Once, OnceLock};
 
-use crate::error::Result;
+use serde_json::json;
+
+use crate::error::{Decline, Result};
 use crate::exec::{Partition, Settings};
 use crate::log::{Level, Log};
 use crate::memory::Account;
@@ -12,7 +14,7 @@ use crate::options::Options;
 use crate::ort::{GraphCopy, GraphRef, NodeRef, Version};
 use crate::partition::Partitioner;
 use crate::plan::Plan;
-use crate::{fuse, kernels};
+use crate::{fuse, kernels, report};
 
 pub struct Session {
     options: Options,
@@ -27,7 +29,8 @@ pub struct Session {
 
 impl Session {
     pub fn new(entries: &[(String, String)], runtime: Version, log: Arc<dyn Log>) -> Result<Self> {
-        let options = Options::parse(entries)?;
+        let mut options = Options::parse(entries)?;
+        options.leave_on_cpu(&report::read(|it| it.cpu_nodes.clone()));
         let device = match options.device {
             Some(device) => device,
             None if mlx::has_gpu()? => Device::Gpu,
@@ -71,6 +74,13 @@ impl Session {
         for (index, reason) in &placement.declined {
             self.info(&format!("declined {}: {reason}", graph.label(&graph.nodes[*index])));
         }
+        report::add(|| {
+            let scope: Vec<_> = graph.outputs.iter().map(|&value| &graph.values[value].name).collect();
+            let entry = |(index, reason): &(usize, Decline)| {
+                json!([report::node(&graph, &graph.nodes[*index]), reason.0])
+            };
+            json!({ "event": "claim", "scope": scope, "declined": placement.declined.iter().map(entry).collect::<Vec<_>>() })
+        });
         Ok(placement
             .partitions
             .iter()
@@ -81,14 +91,16 @@ impl Session {
     pub fn load(&self, partition: GraphRef, fused: NodeRef) -> Result<Arc<Partition>> {
         let mut copy = partition.copy()?;
         copy.adopt_interface(fused)?;
-        let mut report = fuse::Report::default();
-        fuse::optimize(&mut copy.graph, &copy.weights, &self.options, &mut report)?;
-        if !report.applied.is_empty() {
+        report::add(|| json!({ "event": "partition", "nodes": report::nodes(&copy.graph) }));
+        let mut fusions = fuse::Report::default();
+        fuse::optimize(&mut copy.graph, &copy.weights, &self.options, &mut fusions)?;
+        if !fusions.applied.is_empty() {
             let counts: Vec<_> =
-                report.applied.iter().map(|(name, count)| format!("{count} {name}")).collect();
+                fusions.applied.iter().map(|(name, count)| format!("{count} {name}")).collect();
             self.info(&format!("fused: {}", counts.join(", ")));
         }
-        report.near_misses.iter().for_each(|miss| self.log.write(Level::Verbose, miss));
+        report::add(|| json!({ "event": "fusions", "counts": fusions.applied }));
+        fusions.near_misses.iter().for_each(|miss| self.log.write(Level::Verbose, miss));
         let name = self.name.get().cloned().unwrap_or_default();
         let account = self.account.get_or_init(|| Account::open(name)).clone();
         let Options { compile, kv_cache, .. } = self.options;

@@ -1,18 +1,19 @@
 //! Runs one stage as one MLX graph.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::caches::{StageCaches, Update};
 use super::signature::{self, Outline};
 use super::stretch::{Builder, Way};
 use super::{Constants, Fed, Program};
 use crate::error::{Error, Result};
-use crate::kernels;
 use crate::log::Level;
 use crate::lowering::{Check, Checks, Direct, Value};
 use crate::mlx::{self, Array};
 use crate::options::Compile;
-use crate::plan::Stage;
+use crate::plan::{Stage, Stretch};
+use crate::{kernels, report};
 
 /// One run of one stage, on the MLX thread.
 struct GraphRun<'a> {
@@ -27,6 +28,8 @@ struct GraphRun<'a> {
     ways: Vec<Way>,
     /// Logged afterwards, since only the caller's thread calls ONNX Runtime.
     notes: Vec<(Level, String)>,
+    /// Each step and its seconds, if the run is profiled.
+    times: Option<Vec<(Arc<str>, f64)>>,
 }
 
 /// A stage's lazy graph. It holds no intermediate, so MLX frees each at its last use.
@@ -56,6 +59,7 @@ impl Program {
             fed,
             ways: Vec::new(),
             notes: Vec::new(),
+            times: report::read(|it| it.profiles).then(Vec::new),
         };
         let results = mlx::run(self.settings.device, || {
             let results = mlx::with_peak(|| run.run());
@@ -63,6 +67,9 @@ impl Program {
             results
         });
         run.notes.iter().for_each(|(level, note)| self.settings.log.write(*level, note));
+        for (step, seconds) in run.times.iter().flatten() {
+            report::add(|| serde_json::json!({ "event": "step", "label": **step, "seconds": seconds }));
+        }
         let (results, peak) = results?;
         self.settings
             .account
@@ -73,7 +80,7 @@ impl Program {
 
 impl GraphRun<'_> {
     fn run(&mut self) -> Result<(Vec<Value>, Vec<Update>)> {
-        let may_compile = self.program.settings.compile != Compile::Never;
+        let may_compile = self.program.settings.compile != Compile::Never && self.times.is_none();
         match self.attempt(may_compile) {
             // Metal refuses, for one, a fused kernel that needs too many buffers.
             Err(Error::Mlx(cause)) if self.ways.iter().any(|&way| way != Way::Built) => {
@@ -94,11 +101,7 @@ impl GraphRun<'_> {
     fn attempt(&mut self, may_compile: bool) -> Result<(Vec<Value>, Vec<Update>)> {
         let caches = StageCaches::new(self.fed);
         let Lazy { outputs, arrays, exposed, checks } = self.build(&caches, may_compile)?;
-        for (label, check) in &checks.list {
-            if let (&Check::FedIndices { input, bounds }, Some(fed)) = (check, self.fed) {
-                bounds.check_all(&fed.inputs[input]).map_err(|error| error.at(label))?;
-            }
-        }
+        check_fed_indices(&checks.list, self.fed)?;
         let witnesses = checks.witnesses.iter().map(Array::contiguous).collect::<Result<Vec<_>>>()?;
         let updates = caches.into_updates()?;
         mlx::evaluate(arrays.iter().chain(&witnesses).chain(updates.iter().flat_map(Update::arrays)))?;
@@ -124,9 +127,10 @@ impl GraphRun<'_> {
         for ((stretch, signatures), way) in
             self.stage.stretches.iter().zip(&signatures[self.index]).zip(&mut self.ways)
         {
-            match may_compile && stretch.can_compile {
-                true => builder.add(stretch, signatures, way)?,
-                false => builder.add_directly(stretch)?,
+            match &mut self.times {
+                Some(times) => add_and_time(&mut builder, stretch, self.fed, times)?,
+                None if may_compile && stretch.can_compile => builder.add(stretch, signatures, way)?,
+                None => builder.add_directly(stretch)?,
             }
         }
         self.note();
@@ -165,6 +169,34 @@ impl GraphRun<'_> {
         );
         self.notes.push((Level::Verbose, note));
     }
+}
+
+/// Must come before the graph is evaluated, which does not clamp these indices.
+fn check_fed_indices(checks: &[(Arc<str>, Check)], fed: Option<&Fed>) -> Result<()> {
+    for (label, check) in checks {
+        if let (&Check::FedIndices { input, bounds }, Some(fed)) = (check, fed) {
+            bounds.check_all(&fed.inputs[input]).map_err(|error| error.at(label))?;
+        }
+    }
+    Ok(())
+}
+
+fn add_and_time(
+    builder: &mut Builder,
+    stretch: &Stretch,
+    fed: Option<&Fed>,
+    times: &mut Vec<(Arc<str>, f64)>,
+) -> Result<()> {
+    for step in &stretch.steps {
+        let (start, earlier_checks) = (Instant::now(), builder.checks.list.len());
+        builder.add_step(step)?;
+        check_fed_indices(&builder.checks.list[earlier_checks..], fed)?;
+        let mut arrays = Vec::new();
+        step.results().try_for_each(|slot| signature::split(builder.get(slot)?, &mut arrays).map(drop))?;
+        mlx::evaluate(&arrays)?;
+        times.push((step.label.clone(), start.elapsed().as_secs_f64()));
+    }
+    Ok(())
 }
 
 /// `witnesses` must be readable.

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::lowering::{Check, Checks, Direct, Value};
 use crate::mlx::{Array, Compiled};
 use crate::options::Compile;
-use crate::plan::{Slot, Stretch};
+use crate::plan::{Slot, Step, Stretch};
 
 /// A compiled graph holds no activations, but it does hold a node for each operation.
 const SIGNATURES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
@@ -109,16 +109,17 @@ impl<'a> Builder<'a> {
         Ok((outlines.collect::<Result<_>>()?, arrays))
     }
 
-    pub fn add_directly(&mut self, stretch: &Stretch) -> Result<()> {
-        for step in &stretch.steps {
-            let operands = step.reads().map(|slot| self.get(slot).cloned()).collect::<Result<_>>()?;
-            let results =
-                trace_step(step, &self.program.plan.slots, operands, self.direct, &mut self.checks)?;
-            for (slot, result) in step.outputs.iter().zip(results) {
-                slot.inspect(|&slot| self.values[slot] = Some(result));
-            }
+    pub fn add_step(&mut self, step: &Step) -> Result<()> {
+        let operands = step.reads().map(|slot| self.get(slot).cloned()).collect::<Result<_>>()?;
+        let results = trace_step(step, &self.program.plan.slots, operands, self.direct, &mut self.checks)?;
+        for (slot, result) in step.outputs.iter().zip(results) {
+            slot.inspect(|&slot| self.values[slot] = Some(result));
         }
         Ok(())
+    }
+
+    pub fn add_directly(&mut self, stretch: &Stretch) -> Result<()> {
+        stretch.steps.iter().try_for_each(|step| self.add_step(step))
     }
 
     /// Sets `way` before it tries that way, so that the caller knows what a failure is to be blamed on.

@@ -109,7 +109,7 @@ impl Quantizer<'_> {
                 &[source],
                 std::slice::from_ref(&self.bits),
             );
-            let parts = self.add(quantize, &[DType::U32, dtype, dtype, DType::I64]);
+            let parts = self.add(quantize, &[DType::U32, dtype, dtype, dtype]);
             self.quantized.insert(key, parts);
         }
         Some([&[first], &self.quantized[&key][..]].concat())

@@ -141,7 +141,7 @@ fn clamped_span(start: i64, end: i64, step: i64, dim: i64) -> Result<Span> {
     let (start, end) = match step > 0 {
         true => (from_front(start).clamp(0, dim), from_front(end).clamp(0, dim)),
         // ONNX Runtime reads the largest integer as "to the end" in either direction.
-        false if end == i64::MAX || end == i32::MAX.into() => (from_front(start).clamp(0, dim - 1), -1),
+        false if end == i64::MAX || end == i64::from(i32::MAX) => (from_front(start).clamp(0, dim - 1), -1),
         false => (from_front(start).clamp(0, dim - 1), from_front(end).clamp(-1, dim - 1)),
     };
     Ok(Span { start, step, count: shape::ceil_div((end - start) * step.signum(), step.abs()).max(0) })

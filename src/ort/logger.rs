@@ -3,6 +3,7 @@
 use super::api::{c_string, call};
 use super::{Api, sys};
 use crate::log::{Level, Log};
+use crate::report;
 
 pub struct Logger {
     api: Api,
@@ -24,6 +25,9 @@ impl Logger {
 
 impl Log for Logger {
     fn write(&self, level: Level, message: &str) {
+        if matches!(level, Level::Warning) {
+            report::add(|| serde_json::json!({ "event": "warning", "text": message }));
+        }
         let level = match level {
             Level::Verbose => sys::ORT_LOGGING_LEVEL_VERBOSE,
             Level::Info => sys::ORT_LOGGING_LEVEL_INFO,

@@ -27,8 +27,12 @@ def findings(wheel: Path, package: Path) -> dict[str, bool]:
         r"cmd LC_LOAD_DYLIB\s+cmdsize \d+\s+name (\S+)", commands + output("llvm-otool", "-l", mlx)
     )
     exported = symbols(ours, "--defined-only", "-g")
+    metadata = next(package.parent.glob("*.dist-info/METADATA")).read_text()
+    packages = re.findall(r"^Requires-Dist: ([\w-]+)", metadata, re.MULTILINE)
     return {
         "the tag is py3-none-macosx_14_0_arm64": wheel.stem.endswith("py3-none-macosx_14_0_arm64"),
+        "it depends on ONNX Runtime and on no MLX package": "onnxruntime" in packages
+        and not any("mlx" in it for it in packages),
         "it needs no more than macOS 14": float(re.findall(r"minos (\d+\.\d+)", commands)[0]) <= 14,
         f"all {len(from_mlx)} MLX symbols resolve": bool(from_mlx)
         and from_mlx <= symbols(mlx, "--defined-only", "-g"),

@@ -1,4 +1,4 @@
-"""The functions of the `ort_mlx` domain: `attach(model)` adds those that a model calls. It needs `onnx`."""
+"""The functions of the `ort_mlx` domain: `attach(model)` adds those that a model calls."""
 
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING

@@ -211,6 +211,9 @@ impl Grouped {
         let earlier: Vec<_> =
             last.ints().iter().map(|last| if first_prompt { 0 } else { last + 1 - added }).collect();
 
+        if let Some((keys, values)) = self.past {
+            shape::expect(&cx.shape(values), &cx.shape(keys), "past_value")?;
+        }
         let cached = self.past.and_then(|past| cx.shape(past.0).get(2).copied()).unwrap_or(0);
         let growth = match self.window.filter(|_| self.sliding) {
             Some(window) => {

@@ -159,7 +159,7 @@ fn resize(node: &mut Reader) -> Result<Lowering, Decline> {
         }
         cx.value(x).in_own_layout(&mut stretches, |x, stretches| {
             let mut y = if matches!(method.filter, Filter::Nearest(_)) { x.clone() } else { x.widen()? };
-            // With antialiasing, ONNX Runtime also leaves alone any one axis whose length stays.
+            // With antialiasing, ONNX Runtime does not resample an axis whose length stays, but does crop it.
             let stays = |stretch: &Stretch| {
                 stretch.scale == 1.0 || (method.antialias && stretch.input == stretch.output)
             };
@@ -167,7 +167,7 @@ fn resize(node: &mut Reader) -> Result<Lowering, Decline> {
             for (axis, stretch) in changed() {
                 y = resample(&y, axis, &method, stretch)?;
             }
-            for (axis, stretch) in changed().filter(|_| crops) {
+            for (axis, stretch) in stretches.iter().enumerate().filter(|it| crops && it.1.scale != 1.0) {
                 let inside = (0..stretch.output)
                     .map(|at| (0.0..=(stretch.input - 1) as f32).contains(&method.source(stretch, at)));
                 y = y.or_else(&Array::vector(DType::Bool, inside)?.along(axis, y.rank())?, outside)?;

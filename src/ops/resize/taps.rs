@@ -125,8 +125,11 @@ impl Method {
 }
 
 fn nearest(source: f32, rounding: Rounding, scale: f32) -> f32 {
+    // ONNX Runtime takes anything this near a half for one.
+    let is_tie = (source - source.floor() - 0.5).abs() <= 1e-6;
     match rounding {
-        Rounding::HalfDown if source - source.floor() == 0.5 => source.floor(),
+        Rounding::HalfDown if is_tie => source.floor(),
+        Rounding::HalfUp if is_tie => source.ceil(),
         Rounding::HalfDown | Rounding::HalfUp => source.round(),
         Rounding::TowardsSource if scale < 1.0 => source.ceil(),
         Rounding::Down | Rounding::TowardsSource => source.floor(),

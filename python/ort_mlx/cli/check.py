@@ -1,0 +1,48 @@
+"""Show what runs on MLX, and why the rest does not."""
+
+import argparse
+import collections
+from pathlib import Path
+
+from .._library import get_device
+from . import model, picture, report
+from .result import Result, printable
+
+_EXAMPLES = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model.add_model_arguments(parser)
+    parser.add_argument("--html", metavar="FILE", help="also write a picture of the graph by placement")
+
+
+def run(args: argparse.Namespace) -> Result:
+    options = dict(args.option)
+    with report.collecting() as events:
+        session = model.on_mlx(model.find(args.model), options)
+    if args.inputs or args.dim:
+        session.run(None, model.make_feed(session, args.inputs, args.dim))
+    placement = report.placement_from(events)
+    device = "cpu" if options.get("device", "").lower() == "cpu" else get_device()
+    if args.html:
+        Path(args.html).write_text(picture.page(args.model, device, placement), encoding="utf-8")
+
+    groups = collections.defaultdict(list)
+    for node in placement.declined:
+        groups[node.op, node.reason].append(node.label)
+    declined = sorted(groups.items(), key=lambda it: -len(it[1]))
+    lines = [f"{placement.summary()}; device: {device}"]
+    if placement.fusions:
+        lines.append("Fused: " + ", ".join(f"{count} {name}" for name, count in placement.fusions.items()))
+    for (op, reason), labels in declined:
+        lines.append(f"Declined {len(labels)} {op}: {reason}")
+        lines += [f"  {it}" for it in labels[:_EXAMPLES]] + ["  ..."] * (len(labels) > _EXAMPLES)
+    data = {
+        "device": device,
+        "nodes_on_mlx": len(placement.on_mlx),
+        "nodes_on_cpu": len(placement.declined),
+        "partitions": [len(it) for it in placement.partitions],
+        "fusions": placement.fusions,
+        "declined": [{"op": op, "reason": reason, "nodes": labels} for (op, reason), labels in declined],
+    }
+    return Result(data, "\n".join(map(printable, lines)))

@@ -1,0 +1,105 @@
+"""Print versions and the device, and test every op family and kernel on it, for a bug report."""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import re
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import numpy as np
+import onnxruntime as ort
+
+from .._aliases import version
+from .._library import get_device
+from .._memory import process_memory
+from ..functions import attach
+from . import model, report
+from .result import Result, progress, table
+from .self_tests import FAMILIES, KERNELS, SIGNATURE
+
+_TOLERANCE = 1e-4
+_PASSED, _SKIPPED = "ok", "skipped: this ONNX Runtime has no CPU kernel to compare with"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model.add_provider_options(parser)
+
+
+def _build(body: str) -> bytes:
+    import onnx.parser
+
+    constants: list[str] = []
+
+    def name_constant(found: re.Match[str]) -> str:
+        kind = "int64" if found[1] == "i" else "float"
+        constants.append(f"{kind}[{found[2].count(',') + 1}] c{len(constants)} = {{{found[2]}}}")
+        return f"c{len(constants) - 1}"
+
+    body = re.sub(r"\b([if])\[(.*?)\]", name_constant, body)
+    # The CPU provider lacks some ops of the newer opset, so only the ops that need it get it.
+    opset = 23 if re.search(r"(?<![.\w])(Attention|RMSNormalization|RotaryEmbedding)\b", body) else 21
+    stored = f"<{', '.join(constants)}>" * bool(constants)
+    text = f"""<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>
+        g ({SIGNATURE}) => (y) {stored} {{ {body} }}"""
+    return bytes(attach(onnx.parser.parse_model(text)).SerializeToString())
+
+
+def _test(body: str, options: dict[str, str]) -> str:
+    """Built directly, compiled and replayed."""
+    ort.set_default_logger_severity(4)
+    built, rng = _build(body), np.random.default_rng(0)
+    try:
+        reference = model.on_cpu(built, optimize_fully=False)
+    except Exception:  # noqa: BLE001
+        return _SKIPPED
+    feed = {it.name: rng.uniform(-1, 1, it.shape).astype("f4") for it in reference.get_inputs()}
+    want = reference.run(None, feed)
+    try:
+        with report.collecting() as events:
+            session = model.on_mlx(built, options, optimize_fully=False)
+            share = max(model.difference(session.run(None, feed), want) for _ in range(3))
+    except Exception as error:  # noqa: BLE001
+        return f"FAILED: {' '.join(str(error).split())}"
+    problems = [f"{it.label} is declined: {it.reason}" for it in report.placement_from(events).declined]
+    problems += [it["text"] for it in report.of_kind(events, "warning") if "found no GPU" not in it["text"]]
+    problems += [f"it differs from the CPU provider by {share:.1e}"] * (share > _TOLERANCE)
+    return f"FAILED: {'; '.join(problems)}" if problems else _PASSED
+
+
+def _test_all(options: dict[str, str]) -> dict[str, str]:
+    """In a child process, so that a crash is one more result."""
+    tests = FAMILIES | {f"kernel {name}": body for name, body in KERNELS.items()}
+    results: dict[str, str] = {}
+    with progress("self-tests", len(tests)) as bar:
+        while left := [name for name in tests if name not in results]:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+                for name in left:
+                    bar.update()
+                    try:
+                        results[name] = child.submit(_test, tests[name], options).result()
+                    except BrokenProcessPool:
+                        results[name] = "FAILED: the process died"
+                        break
+    return results
+
+
+def run(args: argparse.Namespace) -> Result:
+    device = get_device()
+    facts = {
+        "ort-mlx": version(),
+        "onnxruntime": ort.__version__,
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "device": device + " (composed forms run in place of the kernels)" * (device == "cpu"),
+        "memory budget": f"{process_memory()['budget'] / 2**30:.1f} GiB",
+        **{key: value for key, value in os.environ.items() if key.startswith("MLX_")},
+    }
+    results = _test_all(dict(args.option))
+    others = [(name, it) for name, it in results.items() if it != _PASSED]
+    passed = f"{len(results) - len(others)} of {len(results)} passed"
+    text = f"```\n{table([*facts.items(), ('self-tests', passed), *others])}\n```"
+    return Result(
+        {**facts, "tests": results}, text, all(it in (_PASSED, _SKIPPED) for it in results.values())
+    )

@@ -1,0 +1,104 @@
+"""Run an unchanged Python program with MLX as its first provider, and say at exit what ran there."""
+
+import argparse
+import atexit
+import functools
+import importlib.util
+import json
+import os
+import runpy
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import onnxruntime as ort
+
+from .._default import make_default
+from .._library import get_device
+from . import model, report
+from .result import printable
+
+_RUN_METHODS = ("run", "run_async", "run_with_iobinding", "run_with_ort_values")
+
+
+@dataclass
+class Seen:
+    model: str
+    placement: report.Placement
+    runs: int = 0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model.add_provider_options(parser)
+    parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    parser.add_argument("program", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+
+
+def _watch_sessions() -> list[Seen]:
+    sessions, initialize = list[Seen](), ort.InferenceSession.__init__
+
+    @functools.wraps(initialize)
+    def noting(self: Any, path_or_bytes: Any, *positional: Any, **named: Any) -> None:
+        with report.collecting() as events:
+            initialize(self, path_or_bytes, *positional, **named)
+        name = "a model in memory" if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        # After a failure, Python starts again on the CPU provider alone.
+        stayed = len(self.get_providers()) > 1
+        self._ort_mlx_seen = Seen(name, report.placement_from(events if stayed else []))
+        sessions.append(self._ort_mlx_seen)
+
+    def counting(method: Any) -> Any:
+        @functools.wraps(method)
+        def counted(self: Any, *positional: Any, **named: Any) -> Any:
+            self._ort_mlx_seen.runs += 1
+            return method(self, *positional, **named)
+
+        return counted
+
+    ort.InferenceSession.__init__ = noting
+    for name in _RUN_METHODS:
+        setattr(ort.InferenceSession, name, counting(getattr(ort.InferenceSession, name)))
+    return sessions
+
+
+def _summarize(sessions: list[Seen], as_json: bool, process: int) -> None:
+    if os.getpid() != process:
+        return
+    counts = [
+        {
+            "model": it.model,
+            "nodes_on_mlx": len(it.placement.on_mlx),
+            "nodes_on_cpu": len(it.placement.declined),
+            "runs": it.runs,
+        }
+        for it in sessions
+    ]
+    lines = [
+        f"{it.model}: {it.placement.summary() if it.placement.on_mlx else 'not on MLX'}; runs: {it.runs}"
+        for it in sessions
+    ]
+    lines = [f"device: {get_device()}", *lines] if lines else ["the program created no session"]
+    text = "\n".join(f"ort-mlx: {printable(it)}" for it in lines)
+    print(json.dumps({"device": get_device(), "sessions": counts}) if as_json else text, file=sys.stderr)
+
+
+def prepare(args: argparse.Namespace) -> None:
+    """What can fail before the program starts."""
+    if args.is_module:
+        sys.path.insert(0, os.getcwd())
+    elif os.path.exists(args.program):
+        sys.path.insert(0, os.path.dirname(os.path.abspath(args.program)))
+    if not (importlib.util.find_spec(args.program) if args.is_module else os.path.exists(args.program)):
+        raise FileNotFoundError(f"{'the module ' * args.is_module}{args.program} does not exist")
+    make_default(**dict(args.option))
+    atexit.register(_summarize, _watch_sessions(), args.json, os.getpid())
+
+
+def run(args: argparse.Namespace) -> None:
+    """The program's own errors and exit status pass through."""
+    sys.argv = [args.program, *args.arguments]
+    if args.is_module:
+        runpy.run_module(args.program, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(args.program, run_name="__main__")

@@ -1,0 +1,30 @@
+"""What a subcommand returns, and how it is shown."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Result:
+    data: dict[str, Any]
+    text: str
+    ok: bool = True
+
+
+def progress(label: str, total: int | None = None) -> Any:
+    """A bar on a terminal's standard error, for work that turns out to be long."""
+    from tqdm import tqdm
+
+    return tqdm(desc=label, total=total, disable=None, leave=False, delay=0.5)
+
+
+def printable(name: str) -> str:
+    """A model's names must not steer the terminal."""
+    return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in name)
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
