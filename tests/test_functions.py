@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import kernel_cases as cases
 import numpy as np
@@ -54,6 +55,14 @@ def test_each_mask_gets_its_overload_and_attaching_twice_changes_nothing():
     assert definitions(model) == [("AttentionGrad", it) for it in ("", "additive_mask", "boolean_mask")]
     assert attach(model).SerializeToString() == once
     check(model, FEED | {"bias": normal(3, 3), "zero": np.array(0, "f4"), "yes": np.array(True)})
+
+
+def test_a_model_saved_with_version_1_still_runs_whole():
+    """The file is never made again: its stored bodies define what version 1 means."""
+    model = onnx.load(Path(__file__).parent / "cases/functions_version_1.onnx")
+    check(model, FEED | {"bias": normal(3, 3), "keep": np.tri(3, k=-1, dtype=bool)})
+    calls = ["AttentionGrad"] * 3 + ["BlockwiseDequantize", "BlockwiseQuantize"]
+    assert placement(with_fallback(model)) == ([calls], [])
 
 
 def test_a_model_without_calls_is_left_alone():

@@ -66,7 +66,10 @@ def find(source: str) -> str:
         raise FileNotFoundError(
             f"{source} does not exist; expected a file, a folder, or REPO:PATH on the Hub"
         )
-    return _download(repo, file)
+    try:
+        return _download(repo, file)
+    except Exception as error:
+        raise FileNotFoundError(f"{source} could not be fetched from the Hub: {error}") from error
 
 
 def _download(repo: str, file: str) -> str:
