@@ -166,6 +166,7 @@ def test_a_full_disk_loses_nothing():
     try:
         with pytest.raises(RuntimeError, match="weights could not be written to"):
             ort_mlx.release_memory()
+        ort_mlx.set_memory_budget(MIB)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert loaded["spilled"] == 0

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::spill::Shelf;
-use super::{CONTENDED, Step, TURN, budget, lock, make_room};
+use super::{CONTENDED, Step, TURN, budget, lock, make_room, reclaim};
 use crate::error::Result;
 
 /// A loaded partition.
@@ -146,10 +146,13 @@ impl Account {
             // Only the holder of the turn can spill, so nothing leaves again before the run counts.
             None => {
                 let _turn = lock(&TURN);
-                let missing = shelf.spilled_bytes();
-                make_room(self, missing, working, &|| {
-                    format!("a model with {missing} bytes of weights to bring back")
-                })?;
+                match shelf.spilled_bytes() {
+                    // Refusing weights that are in memory anyway would free nothing.
+                    0 => drop(reclaim(Step::Weights, Some(self), || budget.has_room_for(working))?),
+                    missing => make_room(self, missing, working, &|| {
+                        format!("a model with {missing} bytes of weights to bring back")
+                    })?,
+                }
                 let _gate = lock(&self.gate);
                 shelf.restore()?;
                 enter()
@@ -170,7 +173,7 @@ impl Account {
         if !budget.has_room_for(0)?
             && let Ok(_turn) = TURN.try_lock()
         {
-            super::reclaim(Step::Weights, Some(self), || budget.has_room_for(0))?;
+            reclaim(Step::Weights, Some(self), || budget.has_room_for(0))?;
         }
         budget.limit_spare_memory(0)
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub use account::{Account, Split, Tenant};
 pub use spill::Shelf;
 
-use crate::error::{Error, Result, bail, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::mlx;
 
 /// In bytes.
@@ -147,32 +147,28 @@ fn reclaim(
 
 /// Frees `needed` bytes or fails, and `wanted` more if idle sessions have them. The caller holds the turn.
 fn make_room(asker: &Account, needed: usize, wanted: usize, what: &dyn Fn() -> String) -> Result<()> {
-    let budget = budget()?;
+    let (budget, mut failure) = (budget()?, None);
+    let mut wait_for_room = || loop {
+        let busy = account::all().iter().any(|it| it.is_running() && !std::ptr::eq(asker, Arc::as_ptr(it)));
+        failure = reclaim(Step::Weights, Some(asker), || budget.has_room_for(needed + wanted))?;
+        let fits = needed == 0 || budget.has_room_for(needed)?;
+        if fits || !busy {
+            return Ok::<_, Error>(fits);
+        }
+        CONTENDED.store(true, Relaxed);
+        std::thread::sleep(Duration::from_millis(1));
+    };
     // Nobody is disturbed for what could not fit even alone.
-    let own = asker.split().weights;
-    let mut failure = None;
-    let fits = own + needed <= budget.usable()
-        && loop {
-            let busy = account::all()
-                .iter()
-                .any(|account| account.is_running() && !std::ptr::eq(asker, Arc::as_ptr(account)));
-            failure = reclaim(Step::Weights, Some(asker), || budget.has_room_for(needed + wanted))?;
-            let fits = needed == 0 || budget.has_room_for(needed)?;
-            CONTENDED.store(!fits && busy, Relaxed);
-            if fits || !busy {
-                break fits;
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        };
-    if !fits {
-        let cause = failure.map(|cause| format!(", and {cause}")).unwrap_or_default();
-        bail!(
-            "{} does not fit: the memory budget is {} bytes, of which {} are reserved and {} in use{cause}",
-            what(),
-            budget.total,
-            budget.reserve,
-            mlx::active_memory()?
-        );
-    }
+    let fits = if asker.split().weights + needed <= budget.usable() { wait_for_room() } else { Ok(false) };
+    CONTENDED.store(false, Relaxed);
+    ensure!(
+        fits?,
+        "{} does not fit: the memory budget is {} bytes, of which {} are reserved and {} in use{}",
+        what(),
+        budget.total,
+        budget.reserve,
+        mlx::active_memory()?,
+        failure.map(|cause| format!(", and {cause}")).unwrap_or_default()
+    );
     Ok(())
 }
