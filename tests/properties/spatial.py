@@ -132,11 +132,12 @@ def resize(g):
         f32([[0.4, 0.5, 0.75, 1.3, 2, 3][g.free(0, 5)] for _ in range(rank)]),
         i64(g.shape(rank, 1, 12)),
     )
-    attributes["axes"] = list(range(2, 2 + rank))
-    policy = g.pick("stretch", "stretch", "not_larger", "not_smaller")
+    axes, policy = list(range(2, 2 + rank)), g.pick("stretch", "stretch", "not_larger", "not_smaller")
+    # ONNX's shape inference refuses `axes` beside `scales`.
+    whole_region = f32([0, 0, *region[:rank], 1, 1, *region[rank:]])
     return g.pick(
-        Node("Resize", x, region, scales, **attributes),
-        Node("Resize", x, region, None, sizes, keep_aspect_ratio_policy=policy, **attributes),
+        Node("Resize", x, whole_region, f32([1, 1, *scales]), **attributes),
+        Node("Resize", x, region, None, sizes, axes=axes, keep_aspect_ratio_policy=policy, **attributes),
     )
 
 

@@ -20,7 +20,8 @@ from .result import Result, progress, table
 from .self_tests import FAMILIES, KERNELS, SIGNATURE
 
 _TOLERANCE = 1e-4
-_PASSED, _SKIPPED = "ok", "skipped: this ONNX Runtime has no CPU kernel to compare with"
+_PASSED, _SKIPPED = "ok", "skipped: "
+_RUNTIME_IS_TOO_OLD = "needs ONNX Runtime"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +54,7 @@ def _test(body: str, options: dict[str, str]) -> str:
     try:
         reference = model.on_cpu(built, optimize_fully=False)
     except Exception:  # noqa: BLE001
-        return _SKIPPED
+        return f"{_SKIPPED}this ONNX Runtime has no CPU kernel to compare with"
     feed = {it.name: rng.uniform(-1, 1, it.shape).astype("f4") for it in reference.get_inputs()}
     want = reference.run(None, feed)
     try:
@@ -62,10 +63,12 @@ def _test(body: str, options: dict[str, str]) -> str:
             share = max(model.difference(session.run(None, feed), want) for _ in range(3))
     except Exception as error:  # noqa: BLE001
         return f"FAILED: {' '.join(str(error).split())}"
-    problems = [f"{it.label} is declined: {it.reason}" for it in report.placement_from(events).declined]
+    declined = report.placement_from(events).declined
+    skipped = [_SKIPPED + it.reason for it in declined if _RUNTIME_IS_TOO_OLD in it.reason]
+    problems = [] if skipped else [f"{it.label} is declined: {it.reason}" for it in declined]
     problems += [it["text"] for it in report.of_kind(events, "warning") if "found no GPU" not in it["text"]]
     problems += [f"it differs from the CPU provider by {share:.1e}"] * (share > _TOLERANCE)
-    return f"FAILED: {'; '.join(problems)}" if problems else _PASSED
+    return f"FAILED: {'; '.join(problems)}" if problems else [*skipped, _PASSED][0]
 
 
 def _test_all(options: dict[str, str]) -> dict[str, str]:
@@ -100,6 +103,5 @@ def run(args: argparse.Namespace) -> Result:
     others = [(name, it) for name, it in results.items() if it != _PASSED]
     passed = f"{len(results) - len(others)} of {len(results)} passed"
     text = f"```\n{table([*facts.items(), ('self-tests', passed), *others])}\n```"
-    return Result(
-        {**facts, "tests": results}, text, all(it in (_PASSED, _SKIPPED) for it in results.values())
-    )
+    healthy = all(it.startswith((_PASSED, _SKIPPED)) for it in results.values())
+    return Result({**facts, "tests": results}, text, healthy)
