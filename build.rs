@@ -11,7 +11,7 @@ use serde_json::Value;
 const RUNTIME_FOLDER: &str = "ort_mlx.libs";
 
 fn main() {
-    for path in ["build.rs", "vendor", "include", "src/mlx/errors.c", "src/mlx/buffers.cpp"] {
+    for path in ["build.rs", "vendor", "include", "src/mlx/errors.c", "src/mlx/buffers.cpp", "src/mlx/graphs.cpp"] {
         println!("cargo::rerun-if-changed={path}");
     }
     for name in ["MLX_DIR", "ORT_INCLUDE_DIR", "ORT_MLX_MACOS"] {

@@ -14,47 +14,17 @@ from collections.abc import Callable
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
+import engines
 import llama_graph
-import native_llama
+import mlx.core as mx
 import numpy as np
-import onnxruntime as ort
 import ort_mlx
-from llama_graph import ARCHITECTURES, HEAD, POSITIONS, VOCABULARY, Architecture
+from drivers import SharedCache
+from llama_graph import ARCHITECTURES, POSITIONS, VOCABULARY
+from native import llama
+from native.layers import Layer
 
 SHORT_BUFFER = 256
-
-
-class Generator:
-    def __init__(self, session: ort.InferenceSession, size: Architecture, max_length: int) -> None:
-        self.session, self.binding = session, session.io_binding()
-        self.mask, self.logits = np.ones((1, max_length), np.int64), np.zeros((1, 1, VOCABULARY), np.float16)
-        self.binding.bind_ortvalue_output("logits", ort.OrtValue.ortvalue_from_numpy(self.logits))
-        self.buffers = {
-            name: np.zeros((1, size.key_heads, max_length, HEAD), np.float16)
-            for name in llama_graph.cache_names(size)
-        }
-        for name, buffer in self.buffers.items():
-            value = ort.OrtValue.ortvalue_from_numpy(buffer)
-            self.binding.bind_ortvalue_input(f"past.{name}", value)
-            self.binding.bind_ortvalue_output(f"present.{name}", value)
-
-    def run(self, ids: np.ndarray, length: int) -> np.ndarray:
-        self.binding.bind_cpu_input("input_ids", ids[None])
-        self.binding.bind_cpu_input("attention_mask", self.mask[:, :length])
-        self.session.run_with_iobinding(self.binding)
-        return self.logits[0, 0]
-
-    def prefill(self, prompt: np.ndarray) -> np.ndarray:
-        return self.run(prompt, len(prompt))
-
-    def step_seconds(self, context: int, tokens: int) -> list[float]:
-        """Rewinds to `context`, and times each later token."""
-        token, times = np.zeros(1, np.int64), []
-        for length in range(context + 1, context + tokens + 3):
-            # Positive floats order as their bits do, and NumPy is slow on float16.
-            token[0] = self.run(token, length).view(np.int16).argmax()
-            times.append(time.perf_counter())
-        return list(np.diff(times)[1:])
 
 
 def seconds_of(work: Callable[[], object], runs: int) -> list[float]:
@@ -83,14 +53,12 @@ def report(
 
 
 def compare(name: str, args: argparse.Namespace) -> None:
-    size, options, bind = ARCHITECTURES[name], ort.SessionOptions(), functools.partial
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    size, bind = ARCHITECTURES[name], functools.partial
     matrices = llama_graph.draw_matrices(size)
-    session = ort_mlx.session(llama_graph.build(size, matrices), options, kv_cache=args.kv_cache)
-    ours, short, native = (
-        Generator(session, size, POSITIONS),
-        Generator(session, size, SHORT_BUFFER),
-        native_llama.Generator(size, matrices),
+    session = engines.session(engines.OURS, llama_graph.build(size, matrices), kv_cache=args.kv_cache)
+    ours, short = SharedCache(session, POSITIONS), SharedCache(session, SHORT_BUFFER)
+    native = llama.Generator(
+        size, Layer({key: mx.array(it) for key, it in llama.lay_out(matrices).items()}).settled()
     )
     text = np.random.default_rng(0).integers(0, VOCABULARY, POSITIONS)
 

@@ -10,6 +10,8 @@ use crate::ir::{Graph, Node, ValueId};
 pub struct Report {
     /// Runs evaluate and time each step by itself.
     pub profiles: bool,
+    /// Each evaluation is an event, with its primitives.
+    pub counts: bool,
     /// Added to the option of that name, which ONNX Runtime limits in length.
     pub cpu_nodes: String,
     pub events: Vec<Value>,

@@ -1,3 +1,4 @@
+import collections
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -26,6 +27,15 @@ def pytest_collection_modifyitems(config, items):
     for marker in ("full", "host_kernels"):
         if not config.getoption(marker):
             items[:] = [item for item in items if marker not in item.keywords]
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Sums what the generated tests counted."""
+    totals = collections.Counter()
+    for report in terminalreporter.stats.get("passed", []):
+        totals.update(dict(report.user_properties))
+    for what, count in totals.items():
+        terminalreporter.write_line(f"{count:,} {what}")
 
 
 @pytest.fixture(scope="session")

@@ -41,7 +41,7 @@ def spoil(node, rng):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", PROPERTIES)
-def test_a_spoiled_node(name, seeds):
+def test_a_spoiled_node(name, seeds, record_property):
     faults, reached = [], 0
     for seed in range(2 * len(seeds)):
         node = PROPERTIES[name][0](Draw(seed, 0, 0))
@@ -62,3 +62,4 @@ def test_a_spoiled_node(name, seeds):
     if faults:
         pytest.fail("\n".join([f"{len(faults)} internal errors", *faults[:3]]), pytrace=False)
     assert reached >= len(seeds) / 2, "most cases were refused before they reached the provider"
+    record_property("spoiled models that loaded on MLX", reached)

@@ -65,15 +65,16 @@ def compare(generate, tolerance, seed):
 
 
 @pytest.mark.parametrize("name", PROPERTIES)
-def test_property(name, seeds):
-    failures, compared = [], 0
+def test_property(name, seeds, record_property):
+    failures, compared = [], []
     for seed in seeds:
         try:
-            compared += compare(*PROPERTIES[name], seed)
+            compared.append(compare(*PROPERTIES[name], seed))
         except AssertionError as failure:
             failures.append(str(failure))
     if failures:
         pytest.fail(
             "\n".join([f"{len(failures)} of {len(seeds)} seeds failed", *failures[:5]]), pytrace=False
         )
-    assert compared >= len(seeds) * len(RUNS) / 2, "the CPU provider refused most cases"
+    assert sum(compared) >= len(seeds) * len(RUNS) / 2, "the CPU provider refused most cases"
+    record_property("generated models compared with the CPU provider", sum(map(bool, compared)))

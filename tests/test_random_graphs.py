@@ -73,7 +73,8 @@ class Graph:
         return steps[self.rng.integers(len(steps))]()
 
 
-def test_random_graphs(seeds):
+def test_random_graphs(seeds, record_property):
+    record_property("generated models compared with the CPU provider", len(seeds))
     for seed in seeds:
         graph, values = Graph(seed), ["x"]
         for _ in range(10):

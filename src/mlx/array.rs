@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::call::{ArrayList, build, check, int, ints, last_error, mlx_dtype, our_dtype, stream_for};
-use super::{device, guard, sys};
+use super::{census, device, guard, sys};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Number, Tensor, TensorView};
 
@@ -276,6 +276,7 @@ impl Array {
 pub fn evaluate<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
     device::selected()?;
     let list = ArrayList::new(arrays);
+    census::count(&list)?;
     // SAFETY: the list is live, and we are on the thread that owns the streams.
     check(unsafe { sys::mlx_eval(list.0) })
 }

@@ -6,6 +6,7 @@
 mod array;
 mod attention;
 mod call;
+mod census;
 mod compile;
 mod convolution;
 mod custom;

@@ -7,7 +7,9 @@ use std::cell::Cell;
 use std::sync::OnceLock;
 use std::sync::mpsc::{Sender, channel, sync_channel};
 
+use super::census;
 use super::device::{self, Device};
+use crate::report;
 use crate::error::{Error, Result, bail, catch_panic};
 
 /// MLX walks graphs recursively when it compiles them. Untouched stack costs no memory.
@@ -64,8 +66,13 @@ pub(super) fn on_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Res
 
 /// Runs `work` on the MLX thread, with its operations going to `device`, and waits for it.
 pub fn run<T: Send>(device: Device, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    on_thread(move || {
-        device::select(device)?;
-        work()
-    })
+    let work = move || device::select(device).and_then(|()| work());
+    if !report::read(|it| it.counts) {
+        return on_thread(work);
+    }
+    let (result, evaluations) = on_thread(|| Ok(census::taking(|| catch_panic(work))))?;
+    for primitives in evaluations {
+        report::add(|| serde_json::json!({ "event": "evaluation", "primitives": primitives }));
+    }
+    result
 }

@@ -62,7 +62,7 @@ def _open(provider: str, path: str, options: dict[str, str]) -> ort.InferenceSes
     return ort.InferenceSession(path, settings, enable_fallback=False)
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # Linux's rusage starts from the parent's peak.
@@ -74,7 +74,7 @@ def _measure(
 ) -> dict[str, Any]:
     """Runs in a process of its own, so that loading is cold and the memory is this provider's."""
     ort.set_default_logger_severity(4)
-    before, times = _peak_bytes(), [time.perf_counter()]
+    before, times = peak_bytes(), [time.perf_counter()]
     try:
         session = _open(provider, path, options)
         times.append(time.perf_counter())
@@ -92,7 +92,7 @@ def _measure(
         "p10_ms": low,
         "p90_ms": high,
     }
-    return {"provider": provider, **milliseconds, "peak_bytes": _peak_bytes() - before}
+    return {"provider": provider, **milliseconds, "peak_bytes": peak_bytes() - before}
 
 
 def _profile(session: ort.InferenceSession, feed: model.Feed, trace: str) -> list[tuple[str, float]]:

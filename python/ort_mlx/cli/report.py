@@ -48,11 +48,15 @@ class Placement:
 
 
 @contextlib.contextmanager
-def collecting(profile: bool = False, cpu_nodes: Iterable[str] = ()) -> Iterator[list[Event]]:
+def collecting(
+    profile: bool = False, count: bool = False, cpu_nodes: Iterable[str] = ()
+) -> Iterator[list[Event]]:
     """The list is filled on leaving. `cpu_nodes` adds to that option for sessions created meanwhile."""
     library, events = ctypes.CDLL(get_library_path()), list[Event]()
     library.ort_mlx_private_close_report.restype = ctypes.c_char_p
-    library.ort_mlx_private_open_report(ctypes.c_bool(profile), ",".join(cpu_nodes).encode())
+    library.ort_mlx_private_open_report(
+        ctypes.c_bool(profile), ctypes.c_bool(count), ",".join(cpu_nodes).encode()
+    )
     try:
         yield events
     finally:

@@ -1,25 +1,45 @@
-"""The same Llama in mlx-lm, generating through its own loop."""
+"""The Llama of `llama_graph` in mlx-lm, generating through its own loop."""
 
 import time
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from llama_graph import BITS, BLOCK, EPSILON, HEAD, ROPE_BASE, VOCABULARY, Architecture, Matrix
+from llama_graph import (
+    ARCHITECTURES,
+    BITS,
+    BLOCK,
+    EPSILON,
+    HEAD,
+    ROPE_BASE,
+    VOCABULARY,
+    Architecture,
+    Matrix,
+    draw_matrices,
+)
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache, llama
 
+from .export import Stored
+from .layers import Layer, Run
 
-def assign(layer: nn.Module, matrix: Matrix, rows: slice = slice(None)) -> None:
-    packed, scales = matrix[0][rows], matrix[1][rows]
-    # Passing through a kernel leaves the weights where the device keeps its own results.
-    layer.weight = mx.array(packed.reshape(len(packed), -1).view(np.uint32)) * 1
-    layer.scales = mx.array(scales) * 1
-    layer.biases = layer.scales * -(2 ** (BITS - 1))
+IN_THE_SUITE = ARCHITECTURES["135M"]
+
+
+def lay_out(matrices: dict[str, Matrix]) -> Stored:
+    weights = {}
+    for name, (packed, scales) in matrices.items():
+        weights[f"{name}.weight"] = packed.reshape(len(packed), -1).view(np.uint32)
+        weights[f"{name}.scales"], weights[f"{name}.biases"] = scales, scales * -(2 ** (BITS - 1))
+    return weights
+
+
+def assign(layer: nn.Module, matrix: Layer, rows: slice = slice(None)) -> None:
+    layer.update({part: matrix[part][rows] for part in ("weight", "scales", "biases")})
 
 
 class Generator:
-    def __init__(self, size: Architecture, matrices: dict[str, Matrix]) -> None:
+    def __init__(self, size: Architecture, matrices: Layer) -> None:
         self.model = llama.Model(
             llama.ModelArgs(
                 model_type="llama",
@@ -35,14 +55,14 @@ class Generator:
         )
         self.model.set_dtype(mx.float16)
         nn.quantize(self.model, group_size=BLOCK, bits=BITS)
-        assign(self.model.model.embed_tokens, matrices["words"])
+        assign(self.model.model.embed_tokens, matrices / "words")
         keys, values = size.width, size.width + size.key_heads * HEAD
         for n, layer in enumerate(self.model.layers):
             for part, rows in {"q": slice(keys), "k": slice(keys, values), "v": slice(values, None)}.items():
-                assign(layer.self_attn[f"{part}_proj"], matrices[f"{n}.qkv"], rows)
-            assign(layer.self_attn.o_proj, matrices[f"{n}.o"])
+                assign(layer.self_attn[f"{part}_proj"], matrices / f"{n}.qkv", rows)
+            assign(layer.self_attn.o_proj, matrices / f"{n}.o")
             for part in ("gate", "up", "down"):
-                assign(layer.mlp[f"{part}_proj"], matrices[f"{n}.{part}"])
+                assign(layer.mlp[f"{part}_proj"], matrices / f"{n}.{part}")
         mx.eval(self.model.parameters())
         self.cache = cache.make_prompt_cache(self.model)
 
@@ -62,3 +82,21 @@ class Generator:
         cache.trim_prompt_cache(self.cache, self.cache[0].offset - context)
         steps = generate_step(mx.array([0]), self.model, max_tokens=tokens + 2, prompt_cache=self.cache)
         return list(np.diff([time.perf_counter() for _ in steps])[1:])
+
+
+def convert(_: str) -> Stored:
+    """The model was built from these same draws."""
+    return lay_out(draw_matrices(IN_THE_SUITE))
+
+
+def build(model: Layer) -> Run:
+    generator = Generator(IN_THE_SUITE, model)
+
+    def run(case: dict[str, np.ndarray]) -> list[np.ndarray]:
+        logits = generator.prefill(case["input_ids"][0])
+        if later := int(case["tokens"]) - 1:
+            first = mx.array([logits.argmax().item()])
+            list(generate_step(first, generator.model, max_tokens=later, prompt_cache=generator.cache))
+        return [logits]
+
+    return run

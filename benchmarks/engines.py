@@ -1,0 +1,62 @@
+"""The ways to run a workload: three providers of ONNX Runtime, and hand-written MLX."""
+
+import importlib
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import ort_mlx
+from workloads import Run, Workload
+
+OURS, NATIVE, WEBGPU, CPU = "ort-mlx", "hand-written MLX", "WebGPU provider", "CPU provider"
+_WEBGPU_PLUGIN = "onnxruntime_ep_webgpu"
+
+
+def available(workload: Workload) -> list[str]:
+    has_webgpu = importlib.util.find_spec(_WEBGPU_PLUGIN) is not None
+    return [OURS, *[NATIVE] * bool(workload.native), *[WEBGPU] * has_webgpu, CPU]
+
+
+def session(engine: str, model: str | bytes, **our_options: str) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    if engine == OURS:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        return ort_mlx.session(model, options, **our_options)
+    if engine == CPU:
+        return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    plugin = importlib.import_module(_WEBGPU_PLUGIN)
+    options.append_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+    return ort.InferenceSession(model, options, enable_fallback=False)
+
+
+def prepare(workload: Workload, corpus: Path, scratch: Path) -> list[str]:
+    """Writes what the engines load, and returns the paths of the ONNX models."""
+    models = workload.models(corpus, scratch)
+    if workload.native:
+        import mlx.core as mx
+
+        weights = importlib.import_module(f"native.{workload.native}").convert(*models)
+        arrays = {name: mx.array(np.ascontiguousarray(it)) for name, it in weights.items()}
+        mx.save_safetensors(scratch / workload.native, arrays)
+    return models
+
+
+def preload(engine: str, workload: Workload) -> None:
+    """Loads the engine's own code, which is not part of loading a model."""
+    if engine == NATIVE:
+        importlib.import_module(f"native.{workload.native}")
+    elif engine == OURS:
+        ort_mlx.register()
+
+
+def load(engine: str, workload: Workload, models: list[str], scratch: Path, settled: bool = True) -> Run:
+    if engine != NATIVE:
+        return workload.drive(*(session(engine, model, **workload.options) for model in models))
+    import mlx.core as mx
+    from native.layers import Layer
+
+    model = Layer(mx.load(scratch / f"{workload.native}.safetensors"))
+    mx.eval(model.weights)
+    return importlib.import_module(f"native.{workload.native}").build(model.settled() if settled else model)

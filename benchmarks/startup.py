@@ -1,0 +1,41 @@
+"""Times loading and the first run, each in a new process, with the kernel caches warm."""
+
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import engines
+import numpy as np
+from ort_mlx.cli.bench import peak_bytes
+from workloads import WORKLOADS
+
+PROCESSES = 3
+
+
+@dataclass
+class Start:
+    load_ms: float
+    first_run_ms: float
+    # The growth of the process's peak. A discrete GPU's memory is not part of it.
+    peak_mib: float
+
+
+def _measure_once(engine: str, name: str, models: list[str], scratch: Path) -> list[float]:
+    workload = WORKLOADS[name]
+    engines.preload(engine, workload)
+    feed = next(iter(workload.cases.values()))()
+    before, start = peak_bytes(), time.perf_counter()
+    run = engines.load(engine, workload, models, scratch, settled=False)
+    loaded = time.perf_counter()
+    run(feed)
+    return [(loaded - start) * 1e3, (time.perf_counter() - loaded) * 1e3, (peak_bytes() - before) / 2**20]
+
+
+def measure(engine: str, name: str, models: list[str], scratch: Path) -> Start:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as child:
+        results = [
+            child.submit(_measure_once, engine, name, models, scratch).result() for _ in range(PROCESSES)
+        ]
+    return Start(*map(float, np.median(results, axis=0)))
