@@ -11,7 +11,9 @@ use serde_json::Value;
 const RUNTIME_FOLDER: &str = "ort_mlx.libs";
 
 fn main() {
-    for path in ["build.rs", "vendor", "include", "src/mlx/errors.c", "src/mlx/buffers.cpp", "src/mlx/graphs.cpp"] {
+    let shims = ["errors.c", "buffers.cpp", "census.cpp", "tape.cpp", "graph_walk.h"]
+        .map(|it| format!("src/mlx/{it}"));
+    for path in ["build.rs", "vendor", "include"].map(String::from).into_iter().chain(shims) {
         println!("cargo::rerun-if-changed={path}");
     }
     for name in ["MLX_DIR", "ORT_INCLUDE_DIR", "ORT_MLX_MACOS"] {

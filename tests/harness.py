@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import onnxruntime as ort
 import ort_mlx
 import pytest
 from onnx import helper, numpy_helper
+from ort_mlx.cli import report
 
 MICROSOFT = "com.microsoft"
 CORPUS = Path(os.environ.get("MLX_EP_CORPUS", "~/.cache/mlx-ep-corpus")).expanduser()
@@ -137,6 +139,20 @@ def placement(session):
         else:
             left += ops
     return partitions, sorted(left)
+
+
+def primitives(session, feed, fused=True):
+    """For each evaluation of a warm run, how often it runs each of MLX's primitives. With `fused` off, a GPU's
+    fused kernels count as their parts."""
+    for _ in range(2):
+        session.run(None, feed)
+    with report.collecting(count=True) as events:
+        session.run(None, feed)
+    counts = [Counter(it["primitives"]) for it in report.of_kind(events, "evaluation")]
+    for count in counts * (not fused):
+        for name in [it for it in count if it.startswith("Compiled")]:
+            count.update(re.findall("[A-Z][a-z]+", name)[1:] * count.pop(name))
+    return counts
 
 
 def assert_same(got, want, tolerance=None):

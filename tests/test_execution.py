@@ -1,5 +1,6 @@
 """Signatures, compiled graphs, sync points and checks on computed indices."""
 
+import itertools
 import mmap
 import re
 
@@ -38,7 +39,7 @@ def test_the_least_recently_used_signature_goes_first(capfd):
         return [how for how, _ in traces(capfd)]
 
     run(1, 1, 2, 2)
-    for size in range(3, 100):
+    for size in range(3, 1100):
         assert run(size, 2) == ["built"]
     assert run(1) == ["built"]
 
@@ -173,3 +174,14 @@ def test_cropping_near_a_tie_and_along_an_axis_whose_length_stays(start, scales,
         **attributes,
     )
     check(node.model(), node.feed())
+
+
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool", "LpPool"])
+def test_long_windows_that_overlap_or_interleave(op):
+    for dilation, stride in itertools.product((1, 2, 3), repeat=2):
+        for rest in ([], [2]):
+            sizes = {"kernel_shape": 9, "dilations": dilation, "strides": stride}
+            attributes = {name: [size, *[1] * len(rest)] for name, size in sizes.items()}
+            shapes = itertools.product((1, 2), (1, 3), range(29, 33))
+            feeds = [{"x0": normal(*shape, *rest)} for shape in shapes]
+            check(Node(op, feeds[0]["x0"], **attributes).model(), *feeds)

@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import check, f32, i64, normal, on_mlx, parse
+from harness import check, check_error, f32, i64, normal, on_mlx, parse
 
 LOWEST = np.finfo("f4").min
 CONSTANTS = {
@@ -305,3 +305,44 @@ def test_quantized_products_of_one_input_merge(flat, capfd):
         applied(fusions(capfd, "float[B,80] x", body, [{"x": normal(3, 80)}], "a, b, c", **weights))
         == "1 merged product"
     )
+
+
+BLOCK = """n = LayerNormalization(x, gain, shift) p = MatMul(n, a) q = Add(p, shift) g = Relu(q)
+    r = MatMul(g, b) s = Add(r, other) t = Add(s, x)"""
+
+
+@pytest.mark.parametrize(
+    ("gather", "index", "narrowed"),
+    [
+        ("y = Gather <axis = 1> (t, at)", 0, True),
+        ("y = Gather <axis = -2> (t, at)", [-1], True),
+        ("y = Gather <axis = 0> (t, at)", -1, True),
+        ("y = Gather <axis = 1> (t, at)", [0, -1], False),
+        ("y = Gather <axis = 2> (t, at)", 0, False),
+        ("u = Softmax <axis = 1> (t) y = Gather <axis = 1> (u, at)", 0, False),
+        ("u = Gather <axis = 1> (t, at) y = Add(u, r)", [0], False),
+    ],
+)
+def test_only_a_gathered_row_is_computed(gather, index, narrowed, capfd):
+    shapes = [((2, 5, 8), (2, 5, 8)), ((3, 4, 8), (1, 1, 8)), ((1, 1, 8), (2, 3, 8))]
+    feeds = [{"x": normal(*x), "other": normal(*other)} for x, other in shapes]
+    weights = {"gain": normal(8), "shift": normal(8), "a": normal(8, 8), "b": normal(8, 8), "at": i64(index)}
+    log = fusions(capfd, "float[A,B,8] x, float[C,D,8] other", f"{BLOCK} {gather}", feeds, **weights)
+    assert ("single row" in applied(log)) == narrowed
+
+
+def test_rows_that_do_not_fit_are_an_error_though_only_one_is_computed():
+    graph = """g (float[1,A,8] x, float[1,B,8] z) => (y) {
+        p = MatMul(x, a) s = Add(p, z) y = Gather <axis = 1> (s, at) }"""
+    session = on_mlx(parse(graph, a=normal(8, 8), at=i64(0)))
+    check_error(session, {"x": normal(1, 3, 8), "z": normal(1, 5, 8)}, "[1, 5, 8]", "3 rows")
+    check_error(session, {"x": normal(1, 0, 8), "z": normal(1, 1, 8)}, "index 0 is out of range")
+
+
+def test_a_residual_goes_into_its_product(capfd):
+    shapes = [((2, 3, 8), (2, 3, 8)), ((2, 3, 8), (1, 1, 8)), ((2, 3, 8), (1, 3, 1)), ((1, 1, 8), (2, 3, 8))]
+    feeds = [{"x": normal(*x), "z": normal(*z)} for x, z in [*shapes, ((0, 3, 8), (0, 3, 8))]]
+    log = fusions(
+        capfd, "float[A,B,8] x, float[C,D,E] z", "p = MatMul(x, a) y = Add(z, p)", feeds, a=normal(8, 8)
+    )
+    assert applied(log) == "1 residual product"

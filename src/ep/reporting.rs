@@ -12,7 +12,8 @@ use crate::report::{self, Report};
 pub unsafe extern "C" fn ort_mlx_private_open_report(profiles: bool, counts: bool, cpu_nodes: *const c_char) {
     // SAFETY: the caller vouches for it.
     let cpu_nodes = unsafe { CStr::from_ptr(cpu_nodes) }.to_string_lossy().into_owned();
-    let _ = catch_panic(|| Ok(report::replace(Some(Report { profiles, counts, cpu_nodes, events: Vec::new() }))));
+    let _ =
+        catch_panic(|| Ok(report::replace(Some(Report { profiles, counts, cpu_nodes, events: Vec::new() }))));
 }
 
 /// A JSON list, valid until the thread's next call.

@@ -104,7 +104,14 @@ impl Session {
         let name = self.name.get().cloned().unwrap_or_default();
         let account = self.account.get_or_init(|| Account::open(name)).clone();
         let Options { compile, kv_cache, .. } = self.options;
-        let settings = Settings { device: self.device, compile, kv_cache, account, log: self.log.clone() };
+        let settings = Settings {
+            device: self.device,
+            compile,
+            kv_cache,
+            account,
+            precomputed: Arc::default(),
+            log: self.log.clone(),
+        };
         let loaded = Partition::load(Plan::new(&copy.graph)?, &settings, &copy.weights)?;
         for warning in mlx::run(self.device, || Ok(kernels::take_warnings()))? {
             self.log.write(Level::Warning, &warning);

@@ -67,10 +67,11 @@ impl<'a> Loader<'a> {
             let plans = std::mem::take(&mut stage.stretches[0].steps[0].bodies);
             bodies.push(plans.into_iter().map(|body| self.load(body)).collect::<Result<_>>()?);
         }
+        let steps = plan.stages.iter().flat_map(Stage::steps).count();
         let signatures = plan
             .stages
             .iter()
-            .map(|stage| stage.stretches.iter().map(|_| Signatures::new()).collect())
+            .map(|stage| stage.stretches.iter().map(|_| Signatures::new(steps)).collect())
             .collect();
         Ok(Program { plan, settings: self.settings.clone(), first_constant, signatures, bodies })
     }

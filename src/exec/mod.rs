@@ -6,6 +6,7 @@ mod control;
 mod load;
 mod mirrors;
 mod partition;
+mod repeats;
 mod signature;
 mod stage;
 mod stretch;
@@ -23,7 +24,7 @@ use crate::ir::{DType, Tensor, TensorView};
 use crate::log::Log;
 use crate::lowering::{CallerCache, Value};
 use crate::memory::Account;
-use crate::mlx::{self, Array, Device, Loan};
+use crate::mlx::{self, Array, Device, Loan, Precomputed};
 use crate::options::{Compile, KvCache};
 use crate::plan::{Plan, Slot};
 
@@ -33,6 +34,7 @@ pub struct Settings {
     pub compile: Compile,
     pub kv_cache: KvCache,
     pub account: Arc<Account>,
+    pub precomputed: Arc<Precomputed>,
     pub log: Arc<dyn Log>,
 }
 
@@ -136,21 +138,20 @@ impl Program {
             frame.insert(slot, value);
         }
         let (outputs, updates) = self.run_stages(constants, frame, Some(&fed))?;
-        Ok((outputs.iter().map(|output| self.detached(output, &loans)).collect::<Result<_>>()?, updates))
+        Ok((self.detached(outputs, &loans)?, updates))
     }
 
-    /// The value, readable, and outside the inputs' memory, which the caller may have bound to an output too.
-    fn detached(&self, value: &Value, loans: &[Loan]) -> Result<Value> {
-        if matches!(value, Value::Caller(_)) || value.host().is_some() {
-            return Ok(value.clone());
+    /// The values, readable, and outside the inputs' memory, which the caller may have bound to an output too.
+    fn detached(&self, mut values: Vec<Value>, loans: &[Loan]) -> Result<Vec<Value>> {
+        make_readable(&mut values, self.settings.device)?;
+        for value in &mut values {
+            if let Value::Device(array) = value
+                && let Some(view) = array.view().filter(|view| loans.iter().any(|loan| loan.backs(view)))
+            {
+                *value = view.to_shared().into();
+            }
         }
-        let array = readable(value, self.settings.device)?;
-        let view = array.view().expect("a readable array has a view");
-        Ok(if loans.iter().any(|loan| loan.backs(&view)) {
-            view.to_shared().into()
-        } else {
-            array.clone().into()
-        })
+        Ok(values)
     }
 
     /// Runs as the body of a control-flow op.
@@ -212,19 +213,38 @@ fn missing(slot: Slot) -> Error {
     Error::Internal(format!("value {slot} is read before it is made"))
 }
 
-/// Values that a stage exposed need no trip to the MLX thread.
-fn readable(value: &Value, device: Device) -> Result<Array> {
-    match value {
-        Value::Device(array) if array.view().is_some() => Ok(array.clone()),
-        _ => mlx::run(device, || value.to_array()?.to_readable()),
+/// In one evaluation. Values that a stage exposed need no trip to the MLX thread.
+fn make_readable(values: &mut [Value], device: Device) -> Result<()> {
+    let is_hidden = |value: &&mut Value| match value {
+        Value::Device(array) => array.view().is_none(),
+        Value::ChannelsLast(_) | Value::Sequence(_) => true,
+        Value::Host(_) | Value::Both(..) | Value::Caller(_) => false,
+    };
+    let hidden: Vec<_> = values.iter_mut().filter(is_hidden).collect();
+    if hidden.is_empty() {
+        return Ok(());
     }
+    mlx::run(device, || {
+        let packed = hidden.iter().map(|value| value.to_array()?.contiguous()).collect::<Result<Vec<_>>>()?;
+        mlx::evaluate(&packed)?;
+        hidden
+            .into_iter()
+            .zip(packed)
+            .try_for_each(|(value, array)| array.expose().map(|()| *value = array.into()))
+    })
 }
 
 /// Gives `look` an evaluated value's elements.
 fn with_view<T>(value: &Value, device: Device, look: impl FnOnce(TensorView) -> Result<T>) -> Result<T> {
-    match value.host() {
-        Some(tensor) => look(Tensor::new(tensor.dtype(), tensor.shape().to_vec(), tensor.bytes().into())?),
-        None => look(readable(value, device)?.view().expect("a readable array has a view")),
+    let mut value = [value.clone()];
+    make_readable(&mut value, device)?;
+    match &value[0] {
+        Value::Device(array) => look(array.view().expect("a readable array has a view")),
+        other => {
+            let tensor =
+                other.host().ok_or_else(|| Error::Internal("a cache was read as a tensor".into()))?;
+            look(Tensor::new(tensor.dtype(), tensor.shape().to_vec(), tensor.bytes().into())?)
+        }
     }
 }
 

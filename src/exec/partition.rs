@@ -48,7 +48,7 @@ impl Tenant for Partition {
     }
 
     fn cache_bytes(&self) -> usize {
-        self.mirrors.bytes()
+        self.mirrors.bytes() + self.program.settings.precomputed.bytes()
     }
 
     fn drop_caches(&self) {

@@ -138,7 +138,7 @@ impl GraphRun<'_> {
         let (mut outputs, mut arrays, mut exposed) = (Vec::new(), Vec::new(), Vec::new());
         for &slot in &self.stage.live_out {
             let outline = signature::split(builder.get(slot)?, &mut arrays)?;
-            let for_host = plan.slots[slot].on_host || (self.fed.is_some() && plan.outputs.contains(&slot));
+            let for_host = plan.slots[slot].on_host || plan.slots[slot].for_caller;
             if for_host && matches!(outline, Outline::Device(..)) {
                 let last = arrays.len() - 1;
                 arrays[last] = arrays[last].contiguous()?;
@@ -181,9 +181,9 @@ fn check_fed_indices(checks: &[(Arc<str>, Check)], fed: Option<&Fed>) -> Result<
     Ok(())
 }
 
-fn add_and_time(
-    builder: &mut Builder,
-    stretch: &Stretch,
+fn add_and_time<'a>(
+    builder: &mut Builder<'a>,
+    stretch: &'a Stretch,
     fed: Option<&Fed>,
     times: &mut Vec<(Arc<str>, f64)>,
 ) -> Result<()> {

@@ -5,17 +5,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lru::LruCache;
 
+use super::repeats::{Call, Repeats};
 use super::signature::{self, Outline, Signature};
 use super::trace::trace_step;
 use super::{Constants, Program, missing};
 use crate::error::Result;
 use crate::lowering::{Check, Checks, Direct, Value};
-use crate::mlx::{Array, Compiled};
+use crate::mlx::{Array, Tape};
 use crate::options::Compile;
 use crate::plan::{Slot, Step, Stretch};
 
-/// A compiled graph holds no activations, but it does hold a node for each operation.
-const SIGNATURES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+/// A compiled graph holds no activations, but it does hold a node for each operation. So a plan keeps as many
+/// signatures as make about this many steps.
+const COMPILED_STEPS: usize = 1 << 17;
+const FEWEST_SIGNATURES: usize = 32;
+const MOST_SIGNATURES: usize = 1024;
 
 /// What tracing learns besides the arrays. It holds for every run with the same signature.
 #[derive(Default)]
@@ -26,7 +30,7 @@ struct Traced {
 
 enum Entry {
     SeenOnce,
-    Compiled(Compiled, Traced),
+    Compiled(Tape, Traced),
     /// Its compiled graph failed where the plain one worked.
     NeverCompile,
 }
@@ -35,8 +39,12 @@ enum Entry {
 pub struct Signatures(Mutex<LruCache<Signature, Entry>>);
 
 impl Signatures {
-    pub fn new() -> Self {
-        Self(Mutex::new(LruCache::new(SIGNATURES)))
+    /// For a stretch of a plan with that many steps.
+    pub fn new(plan_steps: usize) -> Self {
+        let capacity = (COMPILED_STEPS / plan_steps.max(1)).clamp(FEWEST_SIGNATURES, MOST_SIGNATURES);
+        let mut cache = LruCache::unbounded();
+        cache.resize(NonZeroUsize::new(capacity).expect("a positive capacity"));
+        Self(Mutex::new(cache))
     }
 
     /// Only the MLX thread locks, so this never waits.
@@ -70,6 +78,7 @@ pub struct Builder<'a> {
     direct: Option<&'a Direct<'a>>,
     /// By slot.
     values: Vec<Option<Value>>,
+    repeats: Repeats<'a>,
     pub checks: Checks,
 }
 
@@ -86,6 +95,7 @@ impl<'a> Builder<'a> {
             constants,
             direct,
             values: vec![None; program.plan.slots.len()],
+            repeats: Repeats::new(),
             checks: Checks::default(),
         };
         builder.store(slots, values);
@@ -109,21 +119,26 @@ impl<'a> Builder<'a> {
         Ok((outlines.collect::<Result<_>>()?, arrays))
     }
 
-    pub fn add_step(&mut self, step: &Step) -> Result<()> {
-        let operands = step.reads().map(|slot| self.get(slot).cloned()).collect::<Result<_>>()?;
-        let results = trace_step(step, &self.program.plan.slots, operands, self.direct, &mut self.checks)?;
+    pub fn add_step(&mut self, step: &'a Step) -> Result<()> {
+        let operands = step.reads().map(|slot| self.get(slot).cloned()).collect::<Result<Vec<_>>>()?;
+        let call = Call::of(step, &operands);
+        let results = match call.as_ref().and_then(|call| self.repeats.get(call)) {
+            Some(earlier) => earlier.clone(),
+            None => trace_step(step, &self.program.plan.slots, operands, self.direct, &mut self.checks)?,
+        };
+        self.repeats.extend(call.map(|call| (call, results.clone())));
         for (slot, result) in step.outputs.iter().zip(results) {
             slot.inspect(|&slot| self.values[slot] = Some(result));
         }
         Ok(())
     }
 
-    pub fn add_directly(&mut self, stretch: &Stretch) -> Result<()> {
+    pub fn add_directly(&mut self, stretch: &'a Stretch) -> Result<()> {
         stretch.steps.iter().try_for_each(|step| self.add_step(step))
     }
 
     /// Sets `way` before it tries that way, so that the caller knows what a failure is to be blamed on.
-    pub fn add(&mut self, stretch: &Stretch, signatures: &Signatures, way: &mut Way) -> Result<()> {
+    pub fn add(&mut self, stretch: &'a Stretch, signatures: &Signatures, way: &mut Way) -> Result<()> {
         let (signature, inputs) = self.split(&stretch.live_in)?;
         let mut known = signatures.lock();
         let (program, constants) = (self.program, self.constants);
@@ -132,13 +147,9 @@ impl<'a> Builder<'a> {
         let just_seen = known.iter().next().is_some_and(|latest| *latest.0 == signature);
         let waits = program.settings.compile == Compile::Auto && !just_seen;
         match known.get(&signature) {
-            Some(Entry::Compiled(graph, traced)) => {
+            Some(Entry::Compiled(tape, traced)) => {
                 *way = Way::Replayed;
-                // MLX traces again only when the user has switched compiling off through its environment variable.
-                let arrays = graph.call(&inputs, fuse, &mut |inputs| {
-                    Ok(trace(program, constants, stretch, &signature, inputs)?.1)
-                })?;
-                self.adopt(stretch, traced, arrays)
+                self.adopt(stretch, traced, tape.replay(&inputs)?)
             }
             Some(Entry::NeverCompile) => self.add_directly(stretch),
             Some(Entry::SeenOnce) if waits && stretch.in_decoder => self.add_directly(stretch),
@@ -149,14 +160,14 @@ impl<'a> Builder<'a> {
             Some(Entry::SeenOnce) | None => {
                 *way = Way::Compiled;
                 known.put(signature.clone(), Entry::SeenOnce);
-                let (graph, mut traced) = (Compiled::new(), Traced::default());
-                let arrays = graph.call(&inputs, fuse, &mut |inputs| {
+                let mut traced = Traced::default();
+                let tape = Tape::record(&inputs, fuse, &program.settings.precomputed, &mut |inputs| {
                     let arrays;
                     (traced, arrays) = trace(program, constants, stretch, &signature, inputs)?;
                     Ok(arrays)
                 })?;
-                self.adopt(stretch, &traced, arrays)?;
-                known.put(signature, Entry::Compiled(graph, traced));
+                self.adopt(stretch, &traced, tape.replay(&inputs)?)?;
+                known.put(signature, Entry::Compiled(tape, traced));
                 Ok(())
             }
         }

@@ -11,6 +11,7 @@ mod norm;
 mod pattern;
 mod precision;
 mod rotary;
+mod rows;
 mod siblings;
 mod twins;
 mod weights;
@@ -37,7 +38,7 @@ static FUSIONS: LazyLock<Vec<driver::Fusion>> = LazyLock::new(|| {
         norm::rms_norm(),
         gelu::exact(),
         gelu::with_tanh(),
-        linear::fusion(),
+        linear::with_bias(),
         rotary::fusion(),
         angle::fusion(),
     ]
@@ -63,6 +64,7 @@ pub fn optimize(
     cleanup::simplify(graph);
     driver::apply(graph, &[dequantize::fusion()], report);
     cleanup::remove_unused(graph);
+    rows::narrow(graph, report);
     siblings::merge(graph, report);
     twins::share(graph, source, report)?;
     if let Some(to) = options.precision {
@@ -71,6 +73,9 @@ pub fn optimize(
     if let Some(bits) = options.weight_bits {
         weights::quantize(graph, bits, report);
     }
+    // After `precision`, which must not narrow a sum.
+    cleanup::remove_unused(graph);
+    driver::apply(graph, &[linear::with_residual()], report);
     cleanup::remove_unused(graph);
     Ok(())
 }

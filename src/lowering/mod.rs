@@ -55,6 +55,8 @@ pub struct Properties {
     pub lengthens: bool,
     /// Its result is much smaller than its operand, so an input that only such steps read can stay on the host.
     pub condenses: bool,
+    /// Its results are those of one of its bodies.
+    pub forwards: bool,
 }
 
 /// What a control-flow op can ask of the executor.
@@ -104,6 +106,7 @@ impl Lowering {
         heavy,
         varies,
         lengthens,
-        condenses
+        condenses,
+        forwards
     );
 }

@@ -1,8 +1,9 @@
 //! The array handle, and the ways that data gets into and out of it.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::call::{ArrayList, build, check, int, ints, last_error, mlx_dtype, our_dtype, stream_for};
+use super::views::Origin;
 use super::{census, device, guard, sys};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Number, Tensor, TensorView};
@@ -32,6 +33,8 @@ struct Handle {
     dtype: DType,
     /// Where the evaluated, row-major elements are, once `expose` has found them.
     data: OnceLock<*const u8>,
+    /// Forgotten at evaluation, so that it keeps no buffer alive.
+    origin: Mutex<Option<Origin>>,
 }
 
 // SAFETY: an MLX array is an atomically counted pointer. Whatever builds on it or evaluates it needs the
@@ -66,7 +69,7 @@ impl Array {
             let shape = (0..sys::mlx_array_ndim(raw)).map(|axis| i64::from(*dims.add(axis))).collect();
             (shape, our_dtype(sys::mlx_array_dtype(raw)))
         };
-        Ok(Self(Arc::new(Handle { raw, shape, dtype, data: OnceLock::new() })))
+        Ok(Self(Arc::new(Handle { raw, shape, dtype, data: OnceLock::new(), origin: Mutex::default() })))
     }
 
     pub(super) fn raw(&self) -> sys::mlx_array {
@@ -76,6 +79,20 @@ impl Array {
     /// The handle that mlx-c takes for an optional array.
     pub(super) fn raw_or_unset(array: Option<&Self>) -> sys::mlx_array {
         array.map(Self::raw).unwrap_or_default()
+    }
+
+    fn lock_origin(&self) -> MutexGuard<'_, Option<Origin>> {
+        self.0.origin.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn origin(&self) -> Option<Origin> {
+        self.lock_origin().clone()
+    }
+
+    /// For a new handle.
+    pub(super) fn with_origin(self, origin: Origin) -> Self {
+        *self.lock_origin() = (!self.is_empty()).then_some(origin);
+        self
     }
 
     pub fn downgrade(&self) -> WeakArray {
@@ -105,6 +122,11 @@ impl Array {
     /// Whether both are the same handle.
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Unique among the live handles.
+    pub fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -275,7 +297,7 @@ impl Array {
 /// Computes the arrays and waits for them.
 pub fn evaluate<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
     device::selected()?;
-    let list = ArrayList::new(arrays);
+    let list = ArrayList::new(arrays.into_iter().inspect(|array| drop(array.lock_origin().take())));
     census::count(&list)?;
     // SAFETY: the list is live, and we are on the thread that owns the streams.
     check(unsafe { sys::mlx_eval(list.0) })

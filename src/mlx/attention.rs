@@ -98,7 +98,11 @@ impl Array {
             let padding = padded_head.map_or(0, |head| head - x.shape()[3]);
             x.to_array(self.dtype())?.cast(wide)?.pad_axis(3, (0, padding), 0)
         };
-        let (q, k, v) = (ready(self)?, ready(keys)?, ready(values)?);
+        // Parts of one product are padded in one go.
+        let [q, k, v] = match padded_head.is_some_and(|head| head != sizes.head) {
+            true => Self::together([self, keys, values], 1, ready)?,
+            false => [ready(self)?, ready(keys)?, ready(values)?],
+        };
         let (mode, mask) = match mask {
             Mask::None => (c"", None),
             Mask::Causal => (c"causal", None),

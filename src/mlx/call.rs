@@ -1,6 +1,6 @@
 //! How a call into mlx-c is made: its arguments, its status and the checks on its result.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::device::{self, Device};
 use super::{Array, guard, sys};
@@ -119,6 +119,11 @@ impl ArrayList {
         let handles: Vec<_> = arrays.into_iter().map(Array::raw).collect();
         // SAFETY: the handles are live, and mlx-c copies them. Later calls report a failure here.
         Self(unsafe { sys::mlx_vector_array_new_data(handles.as_ptr(), handles.len()) })
+    }
+
+    /// The C++ vector, for our own shims.
+    pub fn context(&self) -> Result<*mut c_void> {
+        if self.0.ctx.is_null() { Err(last_error()) } else { Ok(self.0.ctx) }
     }
 
     pub fn to_vec(&self) -> Result<Vec<Array>> {

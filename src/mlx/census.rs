@@ -2,10 +2,10 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
-use super::call::ArrayList;
-use crate::error::{Error, Result};
+use super::call::{ArrayList, check};
+use crate::error::Result;
 
 /// How often one evaluation runs each primitive.
 pub type Census = BTreeMap<String, usize>;
@@ -15,7 +15,7 @@ unsafe extern "C" {
         outputs: *const c_void,
         visit: unsafe extern "C" fn(*mut c_void, *const c_char),
         payload: *mut c_void,
-    ) -> bool;
+    ) -> c_int;
 }
 
 thread_local! {
@@ -35,12 +35,10 @@ pub(super) fn count(outputs: &ArrayList) -> Result<()> {
         *census.entry(name.to_string_lossy().into()).or_default() += 1;
     }
     TAKEN.with_borrow_mut(|taken| {
-        let Some(taken) = taken.as_mut().filter(|_| !outputs.0.ctx.is_null()) else { return Ok(()) };
+        let Some(taken) = taken.as_mut() else { return Ok(()) };
         let mut census = Census::new();
         // SAFETY: the list is live, and the census outlives the call.
-        if !unsafe { ort_mlx_visit_primitives(outputs.0.ctx, add, (&raw mut census).cast()) } {
-            return Err(Error::Mlx("there is no memory to count a graph's primitives".into()));
-        }
+        check(unsafe { ort_mlx_visit_primitives(outputs.context()?, add, (&raw mut census).cast()) })?;
         taken.extend((!census.is_empty()).then_some(census));
         Ok(())
     })

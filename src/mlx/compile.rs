@@ -1,4 +1,4 @@
-//! Graphs that MLX traces once, simplifies, fuses and then replays.
+//! Has MLX trace a graph, simplify it and fuse its elementwise operations.
 
 use std::ffi::{c_int, c_void};
 use std::sync::LazyLock;
@@ -11,7 +11,7 @@ use crate::error::{Error, Result, catch_panic};
 use crate::ir::DType;
 
 /// One entry in MLX's compile cache, which never evicts anything by itself.
-pub struct Compiled {
+pub(super) struct Compiled {
     id: usize,
     /// One graph serves all shapes of the same ranks.
     shapeless: bool,
@@ -35,7 +35,7 @@ impl<const N: usize> Formula<N> {
         }
         let mut trace =
             |inputs: Vec<Array>| Ok(vec![(self.formula)(&std::array::from_fn(|at| inputs[at].clone()))?]);
-        Ok(self.compiled.call(&inputs, true, &mut trace)?.remove(0))
+        Ok(self.compiled.call(&ArrayList::new(&inputs), true, &mut trace)?.to_vec()?.remove(0))
     }
 }
 
@@ -61,14 +61,14 @@ impl Compiled {
     /// evaluate anything; later ones replay it.
     pub fn call(
         &self,
-        inputs: &[Array],
+        inputs: &ArrayList,
         fuse: bool,
         trace: &mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>,
-    ) -> Result<Vec<Array>> {
+    ) -> Result<ArrayList> {
         device::selected()?;
         let mode = if fuse { sys::MLX_COMPILE_MODE_ENABLED } else { sys::MLX_COMPILE_MODE_NO_FUSE };
         let mut tracer = Tracer { trace, error: None };
-        let (inputs, mut outputs) = (ArrayList::new(inputs), ArrayList::unset());
+        let mut outputs = ArrayList::unset();
         // SAFETY: both closures are freed at the end of this block, while `tracer` lives. MLX's cache keeps
         // the traced graph under the id, and not the function.
         let status = unsafe {
@@ -87,7 +87,7 @@ impl Compiled {
             sys::mlx_closure_apply(&mut outputs.0, compiled.0, inputs.0)
         };
         tracer.error.map_or(check(status), Err)?;
-        outputs.to_vec()
+        Ok(outputs)
     }
 }
 

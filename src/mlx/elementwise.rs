@@ -35,7 +35,7 @@ impl<T: Into<Number>> Operand for T {
 macro_rules! unary {
     ($($name:ident $function:ident),* $(,)?) => {$(
         pub fn $name(&self) -> Result<Self> {
-            build!([self] $function(self.raw()))
+            Self::unreshaped([self], |[x]| build!([x] $function(x.raw())))
         }
     )*};
 }
@@ -45,7 +45,7 @@ macro_rules! binary {
         pub fn $name(&self, other: impl Operand) -> Result<Self> {
             let other = other.to_array(self.dtype())?;
             shape::broadcast(self.shape(), other.shape())?;
-            build!([self, &other] $function(self.raw(), other.raw()))
+            Self::unreshaped([self, &other], |[a, b]| build!([a, b] $function(a.raw(), b.raw())))
         }
     )*};
 }
@@ -73,20 +73,20 @@ impl Array {
     pub fn exp(&self) -> Result<Self> {
         match self.dtype() {
             DType::F64 => Self::scalar(std::f64::consts::E, DType::F64)?.pow(self),
-            _ => build!([self] mlx_exp(self.raw())),
+            _ => Self::unreshaped([self], |[x]| build!([x] mlx_exp(x.raw()))),
         }
     }
 
     pub fn sigmoid(&self) -> Result<Self> {
         match self.dtype() {
             DType::F64 => self.neg()?.exp()?.add(1)?.reciprocal(),
-            _ => build!([self] mlx_sigmoid(self.raw())),
+            _ => Self::unreshaped([self], |[x]| build!([x] mlx_sigmoid(x.raw()))),
         }
     }
 
     /// Halves go to even.
     pub fn round(&self) -> Result<Self> {
-        build!([self] mlx_round(self.raw(), 0))
+        Self::unreshaped([self], |[x]| build!([x] mlx_round(x.raw(), 0)))
     }
 
     pub fn clamp(&self, low: impl Operand, high: impl Operand) -> Result<Self> {
@@ -97,7 +97,10 @@ impl Array {
     pub fn or_else(&self, keep: &Self, other: impl Operand) -> Result<Self> {
         let other = other.to_array(self.dtype())?;
         shape::broadcast(&shape::broadcast(keep.shape(), self.shape())?, other.shape())?;
-        build!([keep, self, &other] mlx_where(keep.raw(), self.raw(), other.raw()))
+        Self::unreshaped(
+            [self, &other, keep],
+            |[a, b, keep]| build!([keep, a, b] mlx_where(keep.raw(), a.raw(), b.raw())),
+        )
     }
 
     /// `other` where `replace` is true, and `self` elsewhere.
@@ -110,7 +113,7 @@ impl Array {
             return Ok(self.clone());
         }
         let (stream, to) = (stream_for([self.dtype(), dtype])?, mlx_dtype(dtype));
-        build!(on stream, &[self], mlx_astype(self.raw(), to))
+        Self::unreshaped([self], |[x]| build!(on stream, &[x], mlx_astype(x.raw(), to)))
     }
 
     /// Half precision as float32; any other type as it is.

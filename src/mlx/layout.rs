@@ -1,6 +1,7 @@
 //! Operations that move or view elements without computing on them.
 
 use super::call::{ArrayList, build, int, ints, stream_for};
+use super::views::Origin;
 use super::{Array, Operand, guard};
 use crate::error::{Result, ensure};
 use crate::ir::shape::{self, Span};
@@ -14,8 +15,11 @@ impl Array {
         if self.is_empty() {
             return Self::empty(to, self.dtype());
         }
-        let dims = ints(to)?;
-        build!([self] mlx_reshape(self.raw(), dims.as_ptr(), dims.len()))
+        self.reshape_by_shortcut(to).unwrap_or_else(|| {
+            let dims = ints(to)?;
+            let reshaped = build!([self] mlx_reshape(self.raw(), dims.as_ptr(), dims.len()))?;
+            Ok(reshaped.with_origin(Origin::Reshaped(self.clone())))
+        })
     }
 
     pub fn flatten(&self) -> Result<Self> {
@@ -49,8 +53,13 @@ impl Array {
         if order.iter().copied().eq(0..self.rank()) {
             return Ok(self.clone());
         }
-        let axes = ints(order)?;
-        build!([self] mlx_transpose_axes(self.raw(), axes.as_ptr(), axes.len()))
+        let permutes = order.len() == self.rank() && (0..self.rank()).all(|axis| order.contains(&axis));
+        ensure!(permutes, "{order:?} is not an order of the axes of shape {:?}", self.shape());
+        self.transpose_by_shortcut(order).unwrap_or_else(|| {
+            let axes = ints(order)?;
+            let transposed = build!([self] mlx_transpose_axes(self.raw(), axes.as_ptr(), axes.len()))?;
+            Ok(transposed.with_origin(Origin::Transposed(self.clone(), order.to_vec())))
+        })
     }
 
     pub fn move_axis(&self, from: usize, to: usize) -> Result<Self> {
@@ -80,7 +89,8 @@ impl Array {
             self.shape()
         );
         let dims = ints(to)?;
-        build!([self] mlx_broadcast_to(self.raw(), dims.as_ptr(), dims.len()))
+        Ok(build!([self] mlx_broadcast_to(self.raw(), dims.as_ptr(), dims.len()))?
+            .with_origin(Origin::Strided))
     }
 
     /// The same elements, packed in row-major order.
@@ -101,7 +111,16 @@ impl Array {
         let rank = starts.len();
         let view = build!([self] mlx_slice(self.raw(), starts.as_ptr(), rank, stops.as_ptr(), rank, steps.as_ptr(), rank))?;
         // Several GPU kernels have misread negative strides.
-        if steps.iter().any(|&step| step < 0) { view.contiguous() } else { Ok(view) }
+        if steps.iter().any(|&step| step < 0) {
+            return view.contiguous();
+        }
+        let mut cut = (0..rank).filter(|&axis| counts[axis] != self.shape()[axis]);
+        Ok(view.with_origin(match (cut.next(), cut.next()) {
+            (Some(axis), None) if steps[axis] == 1 => {
+                Origin::Narrowed { whole: self.clone(), axis, start: spans[axis].start }
+            }
+            _ => Origin::Strided,
+        }))
     }
 
     /// The array with `part` written at `corner`. MLX reuses the buffer if nothing else holds it by then.
@@ -222,6 +241,7 @@ impl Array {
         let inside = dims.len() == strides.len() && strides.iter().all(|&it| it >= 0) && last < self.size();
         ensure!(inside, "a window reaches outside a tensor of shape {:?}", self.shape());
         let dims = ints(dims)?;
-        build!([self] mlx_as_strided(self.raw(), dims.as_ptr(), dims.len(), strides.as_ptr(), strides.len(), 0))
+        let view = build!([self] mlx_as_strided(self.raw(), dims.as_ptr(), dims.len(), strides.as_ptr(), strides.len(), 0))?;
+        Ok(view.with_origin(Origin::Strided))
     }
 }

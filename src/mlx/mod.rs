@@ -21,7 +21,9 @@ mod memory;
 mod products;
 mod random;
 mod reduction;
+mod tape;
 mod thread;
+mod views;
 
 #[allow(
     non_camel_case_types,
@@ -37,7 +39,7 @@ mod sys {
 
 pub use array::{Array, Loan, WeakArray, evaluate};
 pub use attention::{Mask, take_attention_counts};
-pub use compile::{Compiled, Formula};
+pub use compile::Formula;
 pub use convolution::Convolution;
 pub use custom::{Kernel, Launch, Setting, THREADS, replace_launch_count, runs_custom_kernels};
 pub use device::{Device, has_gpu, open, recommended_memory};
@@ -45,4 +47,5 @@ pub use elementwise::Operand;
 pub use indexing::Combine;
 pub use memory::{Layout, active_memory, limit_spare_memory, release_spare_memory, spare_memory, with_peak};
 pub use products::QuantizedMatrix;
+pub use tape::{Precomputed, Tape};
 pub use thread::{require_own_process, run};

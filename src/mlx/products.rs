@@ -76,6 +76,10 @@ impl Array {
         if self.is_empty() || other.is_empty() {
             return Self::zeros(&result, self.dtype());
         }
+        // MLX would fold the leading axes into rows too, with reshapes that cannot be merged with ours.
+        if self.rank() > 2 && other.rank() == 2 {
+            return self.as_matrix(self.rank() - 1)?.matmul(other)?.reshape(&result);
+        }
         let wide = kernel_dtype(self.dtype())?;
         let (a, b) = (self.cast(wide)?, other.to_array(self.dtype())?.cast(wide)?);
         build!([&a, &b] mlx_matmul(a.raw(), b.raw()))?.cast(self.dtype())
@@ -86,9 +90,16 @@ impl Array {
         guard::require(Primitive::Product, self.dtype())?;
         let result = Self::product_shape(self.shape(), other.shape())?;
         let plain = self.rank() >= 2 && other.rank() == 2 && !self.is_empty() && !other.is_empty();
-        // MLX folds the leading axes into rows, which only a bias without rows of its own survives.
-        if !plain || !shape::broadcasts_to(bias.shape(), &result) || (self.rank() > 2 && bias.rank() > 1) {
+        let has_every_row = bias.shape() == result;
+        let folds =
+            self.rank() == 2 || has_every_row || bias.shape().iter().rev().skip(1).all(|&dim| dim == 1);
+        if !plain || !shape::broadcasts_to(bias.shape(), &result) || !folds {
             return self.matmul(other)?.add(bias);
+        }
+        if self.rank() > 2 {
+            let rows = self.rank() - 1;
+            let bias = if has_every_row { bias.as_matrix(rows)? } else { bias.flatten()? };
+            return self.as_matrix(rows)?.matmul_add(other, &bias)?.reshape(&result);
         }
         let wide = kernel_dtype(self.dtype())?;
         let [a, b, c] = [self, other, bias].map(|it| it.to_array(self.dtype())?.cast(wide));
@@ -107,7 +118,7 @@ impl Array {
         let (x, scales, biases) =
             (self.with_rank(2)?.cast(wide)?, matrix.scales.cast(wide)?, matrix.biases.cast(wide)?);
         let (group, bits, mode) = (given(matrix.group)?, given(matrix.bits)?, c"affine".as_ptr());
-        build!([&x] mlx_quantized_matmul(x.raw(), matrix.words.raw(), scales.raw(), biases.raw(), true, group, bits, mode))?
+        x.by_rows(|x| build!([x] mlx_quantized_matmul(x.raw(), matrix.words.raw(), scales.raw(), biases.raw(), true, group, bits, mode)))?
             .cast(self.dtype())?
             .reshape(&result)
     }

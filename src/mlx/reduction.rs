@@ -138,7 +138,7 @@ impl Array {
             return Ok(self.clone());
         }
         let (weight, bias) = (Self::raw_or_unset(weight), Self::raw_or_unset(bias));
-        build!([self] mlx_fast_layer_norm(self.raw(), weight, bias, epsilon))
+        self.by_rows(|x| build!([x] mlx_fast_layer_norm(x.raw(), weight, bias, epsilon)))
     }
 
     /// As `layer_norm`, without subtracting the mean.
@@ -147,7 +147,7 @@ impl Array {
             return Ok(self.clone());
         }
         let weight = Self::raw_or_unset(weight);
-        build!([self] mlx_fast_rms_norm(self.raw(), weight, epsilon))
+        self.by_rows(|x| build!([x] mlx_fast_rms_norm(x.raw(), weight, epsilon)))
     }
 
     fn widened_on_cpu(&self, work: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {

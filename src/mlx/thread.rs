@@ -9,8 +9,8 @@ use std::sync::mpsc::{Sender, channel, sync_channel};
 
 use super::census;
 use super::device::{self, Device};
-use crate::report;
 use crate::error::{Error, Result, bail, catch_panic};
+use crate::report;
 
 /// MLX walks graphs recursively when it compiles them. Untouched stack costs no memory.
 const STACK_BYTES: usize = 1 << 30;

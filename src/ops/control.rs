@@ -21,7 +21,8 @@ fn branch(node: &mut Reader) -> Result<Lowering, Decline> {
     node.makes_outputs(node.output_count());
     Ok(Lowering::control(move |cx, runner| {
         runner.call(if cx.number(condition)?.is_true() { then } else { otherwise }, Vec::new())
-    }))
+    })
+    .forwards())
 }
 
 /// Collects one output of a body, turn by turn.

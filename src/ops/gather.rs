@@ -1,6 +1,6 @@
 //! Ops that read elements at indices.
 
-use super::{Op, onnx};
+use super::{Op, fused, onnx};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::shape::{self, Span};
 use crate::ir::{DType, Types};
@@ -14,6 +14,7 @@ pub const OPS: &[Op] = &[
     onnx("GatherElements", 11..=13, gather_elements).limits(CHECKED),
     onnx("GatherND", 11..=13, gather_nd).limits(CHECKED),
     onnx("ReverseSequence", 10..=28, reverse_sequence),
+    fused("Rows", rows),
 ];
 
 fn gather(node: &mut Reader) -> Result<Lowering, Decline> {
@@ -37,6 +38,31 @@ fn gather(node: &mut Reader) -> Result<Lowering, Decline> {
         cx.array(data)?.take(&cx.indices(indices, length)?, axis).map(Value::from)
     });
     Ok(lowering.folds())
+}
+
+/// The first or last position of one axis of several inputs that broadcast along it. The axis stays.
+fn rows(node: &mut Reader) -> Result<Lowering, Decline> {
+    let inputs =
+        (0..node.output_count()).map(|index| node.input(index, Types::ANY)).collect::<Result<Vec<_>, _>>()?;
+    let (trailing, last) = (node.positive("trailing")? as usize, node.required::<bool>("last")?);
+    node.makes_outputs(inputs.len());
+    Ok(Lowering::many(move |cx| {
+        let mut common = None;
+        let row = |&input| {
+            let dims = cx.shape(input);
+            let Some(axis) = dims.len().checked_sub(trailing + 1).filter(|&axis| dims[axis] != 1) else {
+                return Ok(cx.value(input).clone());
+            };
+            let length = *common.get_or_insert(dims[axis]);
+            ensure!(
+                dims[axis] == length,
+                "a tensor of shape {dims:?} is combined with {length} rows on axis {axis}"
+            );
+            cx.value(input)
+                .slice(&Span::new(if last { (length - 1).max(0) } else { 0 }, length.min(1)).on(axis, &dims))
+        };
+        inputs.iter().map(row).collect::<Result<Vec<_>>>()
+    }))
 }
 
 /// Elementwise indices have the data's rank, and reach no further than it does off their own axis.

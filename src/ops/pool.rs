@@ -24,7 +24,16 @@ fn spatial(x: &Array) -> &[i64] {
 }
 
 fn pooled(x: &Array, axes: &[Axis], combination: Combination) -> Result<Array> {
-    axes.iter().enumerate().try_fold(x.clone(), |x, (index, axis)| axis.combine(&x, index + 1, combination))
+    if axes.iter().any(|axis| axis.output == 0) {
+        let outputs: Vec<_> = axes.iter().map(|axis| axis.output).collect();
+        return Array::zeros(&[&x.shape()[..1], &outputs, &x.shape()[x.rank() - 1..]].concat(), x.dtype());
+    }
+    // One copy pads all axes.
+    let amounts = [vec![(0, 0)], axes.iter().map(Axis::exact_pads).collect(), vec![(0, 0)]].concat();
+    let padded = x.pad(&amounts, combination.neutral(x.dtype()))?;
+    (1..).zip(axes).try_fold(padded, |x, (at, axis)| {
+        Axis { input: x.shape()[at], pads: (0, 0), ..*axis }.combine(&x, at, combination)
+    })
 }
 
 /// A pool of floats, given the widened input and its windows.

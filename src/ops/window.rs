@@ -2,6 +2,7 @@
 
 use crate::error::{Decline, Result, ensure};
 use crate::ir::shape::{self, Span};
+use crate::ir::{DType, Number};
 use crate::lowering::Reader;
 use crate::mlx::{Array, Operand, guard};
 
@@ -136,6 +137,15 @@ impl Window {
     }
 }
 
+impl Combination {
+    pub fn neutral(self, dtype: DType) -> Number {
+        match self {
+            Self::Sum => 0.into(),
+            Self::Max => dtype.limits().0,
+        }
+    }
+}
+
 impl Axis {
     /// A window of `kernel` around each position.
     pub fn centred(input: i64, kernel: i64) -> Self {
@@ -159,7 +169,7 @@ impl Axis {
         (self.pads.0, (self.output - 1) * self.stride + self.reach() - self.input - self.pads.0)
     }
 
-    /// Replaces `axis` by the windows' positions and then their elements, as a view of a padded copy.
+    /// Replaces `axis` by the windows' positions and then their elements, as a view of a padded copy where it can.
     pub fn unfold(&self, x: &Array, axis: usize, fill: impl Operand) -> Result<Array> {
         let dims = shape::splice(x.shape(), axis, &[self.output, self.kernel]);
         if self.output == 0 {
@@ -167,18 +177,15 @@ impl Axis {
         }
         let padded = x.pad_axis(axis, self.exact_pads(), fill)?;
         let strides = shape::strides(padded.shape());
-        padded.strided(
-            &dims,
-            &shape::splice(&strides, axis, &[strides[axis] * self.stride, strides[axis] * self.dilation]),
-        )
+        let steps = [strides[axis] * self.stride, strides[axis] * self.dilation];
+        let windows = padded.strided(&dims, &shape::splice(&strides, axis, &steps))?;
+        // On every back end, MLX plans a reduction wrongly when windows lie between each other's elements.
+        if self.dilation > 1 { windows.contiguous() } else { Ok(windows) }
     }
 
     /// Reduces each window along `axis` to one element. Padding takes no part.
     pub fn combine(&self, x: &Array, axis: usize, combination: Combination) -> Result<Array> {
-        let neutral = match combination {
-            Combination::Sum => 0.into(),
-            Combination::Max => x.dtype().limits().0,
-        };
+        let neutral = combination.neutral(x.dtype());
         if self.kernel > LONGEST_SLICED_KERNEL || self.output == 0 {
             let (windows, inner) = (self.unfold(x, axis, neutral)?, [axis + 1]);
             return if let Combination::Sum = combination {

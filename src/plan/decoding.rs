@@ -5,7 +5,8 @@ use crate::ir::Graph;
 use crate::lowering::Usage;
 
 /// Marks the steps that are built anew on each run, so that the stretches between them can be compiled once.
-pub fn mark_direct_steps(graph: &Graph, slot_count: usize, steps: &mut [Step]) {
+pub fn mark_direct_steps(graph: &Graph, slots: &[SlotInfo], steps: &mut [Step]) {
+    let slot_count = slots.len();
     let mut grows = vec![false; slot_count];
     let is_free_input =
         |slot: &Slot| graph.inputs.contains(slot) && graph.values[*slot].fixed_shape().is_none();
@@ -27,8 +28,9 @@ pub fn mark_direct_steps(graph: &Graph, slot_count: usize, steps: &mut [Step]) {
         }
     }
 
-    // A product with a cache ends its reach, and so does device work on the cache's dimensions.
-    let mut is_dimension = vec![false; slot_count];
+    // A product with a cache ends its reach. What the device makes of the cache's dimensions is followed
+    // until it meets other data.
+    let (mut is_dimension, mut is_sized) = (vec![false; slot_count], vec![false; slot_count]);
     for step in steps.iter_mut() {
         let reads = |shape_only: bool| {
             step.operands
@@ -37,10 +39,18 @@ pub fn mark_direct_steps(graph: &Graph, slot_count: usize, steps: &mut [Step]) {
         };
         let (carries, measures) =
             (reads(false), reads(true) || step.must_fold && step.reads().any(|slot| is_dimension[slot]));
-        step.direct = carries || measures || step.lowering.properties.varies;
+        let properties = step.lowering.properties;
+        let cuts_to_size =
+            step.operands.iter().any(|&(slot, usage)| usage == Usage::Host && is_dimension[slot]);
+        let only_sized = step.reads().any(|slot| is_sized[slot])
+            && step.reads().all(|slot| is_sized[slot] || slots[slot].is_constant);
+        let sized = (cuts_to_size || only_sized) && !(carries || step.must_fold || properties.heavy);
+        step.direct = carries || measures || properties.varies || sized;
+        step.may_repeat = sized;
         for slot in step.results() {
             grows[slot] |= carries && !step.lowering.properties.heavy;
             is_dimension[slot] = measures && step.must_fold;
+            is_sized[slot] = sized;
         }
     }
 

@@ -36,6 +36,8 @@ pub struct SlotInfo {
     pub is_constant: bool,
     /// Some step needs its value on the host.
     pub on_host: bool,
+    /// It is an output of the partition, so the stage that makes it shows it to the host.
+    pub for_caller: bool,
     /// For an input that is a cache in the caller's memory, the index of the output that continues it.
     pub present: Option<usize>,
     /// Makes its value for each run.
@@ -59,6 +61,8 @@ pub struct Step {
     pub must_fold: bool,
     /// It follows the length of a decoder's cache, so it is built anew on each run.
     pub direct: bool,
+    /// It works on something as long as that cache, such as a mask, which other layers may do alike.
+    pub may_repeat: bool,
 }
 
 impl Step {
@@ -74,14 +78,28 @@ impl Step {
 impl Plan {
     /// For a partition, whose inputs are in the caller's memory.
     pub fn new(graph: &Graph) -> Result<Self> {
-        Self::build(graph, true)
+        let mut plan = Self::build(graph, true)?;
+        plan.mark_for_caller(&graph.outputs);
+        Ok(plan)
+    }
+
+    fn mark_for_caller(&mut self, outputs: &[Slot]) {
+        outputs.iter().for_each(|&slot| self.slots[slot].for_caller = true);
+        for stage in &mut self.stages {
+            let Step { lowering, outputs, bodies, .. } = &mut stage.stretches[0].steps[0];
+            for body in bodies.iter_mut().filter(|_| lowering.properties.forwards) {
+                let pairs = body.outputs.iter().zip(&*outputs);
+                let shown = pairs.filter(|(_, outer)| outer.is_some_and(|slot| self.slots[slot].for_caller));
+                body.mark_for_caller(&shown.map(|(&inner, _)| inner).collect::<Vec<_>>());
+            }
+        }
     }
 
     fn build(graph: &Graph, fed_by_caller: bool) -> Result<Self> {
         let (mut slots, steps) = steps::from_graph(graph)?;
         let (constant_steps, mut steps) = classes::separate_constants(&mut slots, steps);
         classes::mark_host_values(graph, &mut slots, &mut steps);
-        decoding::mark_direct_steps(graph, slots.len(), &mut steps);
+        decoding::mark_direct_steps(graph, &slots, &mut steps);
         if fed_by_caller {
             decoding::mark_caller_caches(graph, &mut slots, &steps);
             classes::trace_origins(graph, slots.len(), &mut steps);

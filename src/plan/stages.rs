@@ -6,7 +6,7 @@ use super::{Slot, SlotInfo, Step};
 use crate::ir::DType;
 use crate::lowering::{Action, Usage};
 
-/// Steps that make one lazy graph, or a single step that cannot be part of one.
+/// Steps that make one lazy graph, or a single control-flow step.
 #[derive(Default)]
 pub struct Stage {
     pub stretches: Vec<Stretch>,
@@ -18,7 +18,7 @@ pub struct Stage {
     pub released: Vec<Slot>,
 }
 
-/// Steps that are compiled together, or else built anew on each run. Outside decoders a stage has one.
+/// Steps that are compiled together, or else built anew on each run.
 #[derive(Default)]
 pub struct Stretch {
     pub steps: Vec<Step>,
@@ -42,14 +42,14 @@ impl Stage {
     }
 
     pub fn is_control(&self) -> bool {
-        matches!(self.first_step().lowering.action, Action::Control(_))
+        is_control(self.first_step())
     }
 
     /// Each step goes into the earliest stretch of its kind that its operands allow, which makes the fewest.
     fn new(steps: Vec<Step>, slots: &[SlotInfo]) -> Self {
         let (mut stretches, mut made_in) = (Vec::<Stretch>::new(), HashMap::new());
         for step in steps {
-            let can_compile = !step.direct && !stands_alone(&step);
+            let can_compile = !step.direct && !begins_a_stage(&step);
             let earliest: usize =
                 step.reads().filter_map(|slot| made_in.get(&slot).copied()).max().unwrap_or(0);
             let index = earliest + usize::from((earliest % 2 == 1) != can_compile);
@@ -62,14 +62,19 @@ impl Stage {
             stretches[index].steps.push(step);
         }
         stretches.retain(|stretch| !stretch.steps.is_empty());
-        let in_decoder = stretches.len() > 1;
+        let in_decoder = stretches.iter().flat_map(|stretch| &stretch.steps).any(|step| step.direct);
         stretches.iter_mut().for_each(|stretch| stretch.in_decoder = in_decoder);
         Self { stretches, ..Self::default() }
     }
 }
 
-fn stands_alone(step: &Step) -> bool {
-    step.lowering.properties.reads_back || matches!(step.lowering.action, Action::Control(_))
+fn is_control(step: &Step) -> bool {
+    matches!(step.lowering.action, Action::Control(_))
+}
+
+/// What reads back evaluates its operands, which must not happen while a graph's intermediates are held.
+fn begins_a_stage(step: &Step) -> bool {
+    step.lowering.properties.reads_back || is_control(step)
 }
 
 pub fn cut(slots: &[SlotInfo], steps: Vec<Step>, outputs: &[Slot]) -> Vec<Stage> {
@@ -81,8 +86,8 @@ pub fn cut(slots: &[SlotInfo], steps: Vec<Step>, outputs: &[Slot]) -> Vec<Stage>
             let on_host = usage == Usage::Host || (step.must_fold && usage == Usage::Any);
             on_host && made_in[slot].is_some_and(|(stage, on_device)| on_device && stage + 1 == stages.len())
         };
-        let open = stages.last().is_some_and(|stage| !stands_alone(&stage[0]));
-        if !open || stands_alone(&step) || step.operands.iter().any(waits_for_device) {
+        let open = stages.last().is_some_and(|stage| !is_control(&stage[0]));
+        if !open || begins_a_stage(&step) || step.operands.iter().any(waits_for_device) {
             stages.push(Vec::new());
         }
         let current = stages.len() - 1;

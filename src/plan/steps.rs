@@ -100,5 +100,6 @@ fn new_step(
         origins,
         must_fold: false,
         direct: false,
+        may_repeat: false,
     }
 }

@@ -7,10 +7,12 @@ from .draw import FLOATS, generator
 @generator()
 def matmul(g):
     (m, k, n), batch, dtype = g.shape(3), g.shape(g.int(0, 2), 1, 3), g.pick(*FLOATS, "i4", "i8")
-    # The CPU provider leaves a batch of empty sums unwritten.
-    k = max(k, len(batch))
-    a, b = [*g.broadcastable(batch), m, k], [*g.broadcastable(batch), k, n]
-    return Node("MatMul", g.tensor(g.pick(a, a, [k]), dtype), g.tensor(g.pick(b, b, [k]), dtype))
+    a_is_vector, b_is_vector = g.pick(0, 0, 1), g.pick(0, 0, 1)
+    # The CPU provider leaves empty sums unwritten in a batch, and in a product with a vector.
+    k = max(k, len(batch), b_is_vector)
+    a = [k] if a_is_vector else [*g.broadcastable(batch), m, k]
+    b = [k] if b_is_vector else [*g.broadcastable(batch), k, n]
+    return Node("MatMul", g.tensor(a, dtype), g.tensor(b, dtype))
 
 
 @generator()

@@ -39,6 +39,9 @@ struct Spelled {
     zero_dead_rows: bool,
 }
 
+#[derive(Clone)]
+struct DeadRows(Array);
+
 pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
     let queries = node.input(0, Types::GPU_FLOAT)?;
     let (turned_keys, values) = (node.input_like(1, queries)?, node.input_like(2, queries)?);
@@ -122,7 +125,7 @@ impl Spelled {
         Some([original(keys, k)?, original(values, v)?]).filter(|[k, v]| k.shape()[1] == v.shape()[1])
     }
 
-    fn fused(&self, cx: &Context) -> Result<Option<Array>> {
+    fn fused(&self, cx: &mut Context) -> Result<Option<Array>> {
         let [q, k, v] = [self.queries, self.turned_keys, self.values].map(|input| cx.array(input));
         let (q, k, v, mask) = (q?, k?, v?, cx.optional(self.mask.map(|mask| mask.1))?);
         let rank = q.rank();
@@ -150,7 +153,10 @@ impl Spelled {
         let [k, v] = self.unrepeated(cx, &k, &v).unwrap_or([k, v]);
         let mut y = q.attend(&k, &v, scale, &mask.clone().map_or(Mask::None, Mask::Additive), None)?;
         if let Some(mask) = mask.filter(|_| self.zero_dead_rows) {
-            y = y.replace(&dead_rows(&mask)?, 0)?;
+            y = y.replace(
+                &cx.once(vec![mask.clone()], Vec::new(), |_| dead_rows(&mask).map(DeadRows))?.0,
+                0,
+            )?;
         }
         y.reshape(&result).map(Some)
     }

@@ -1,0 +1,87 @@
+//! Graphs that MLX has simplified and fused, recorded for replay. `tape.cpp` holds them.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::call::{ArrayList, check};
+use super::compile::Compiled;
+use super::{Array, device};
+use crate::error::Result;
+
+unsafe extern "C" {
+    fn ort_mlx_make_placeholders(arrays: *mut c_void) -> c_int;
+    fn ort_mlx_tape_record(
+        tape: *mut *mut c_void,
+        bytes: *mut usize,
+        placeholders: *const c_void,
+        outputs: *const c_void,
+        allowance: usize,
+    ) -> c_int;
+    fn ort_mlx_tape_replay(tape: *const c_void, arrays: *mut c_void) -> c_int;
+    fn ort_mlx_tape_free(tape: *mut c_void);
+}
+
+/// The bytes that a group of tapes holds in constants computed from shapes, such as masks.
+#[derive(Default)]
+pub struct Precomputed(AtomicUsize);
+
+impl Precomputed {
+    /// Past this, a new tape computes such constants on each run.
+    const LIMIT: usize = 16 << 20;
+
+    pub fn bytes(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+}
+
+pub struct Tape {
+    raw: *mut c_void,
+    inputs: usize,
+    bytes: usize,
+    group: Arc<Precomputed>,
+}
+
+// SAFETY: it is never changed, and replaying needs the selected device, which only the MLX thread has.
+unsafe impl Send for Tape {}
+
+impl Tape {
+    /// Gets the graph from `trace`, which must not evaluate anything, for inputs like these.
+    pub fn record(
+        like: &[Array],
+        fuse: bool,
+        group: &Arc<Precomputed>,
+        trace: &mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>,
+    ) -> Result<Self> {
+        let (placeholders, compiled) = (ArrayList::new(like), Compiled::new());
+        // SAFETY: the list is live, and ours alone.
+        check(unsafe { ort_mlx_make_placeholders(placeholders.context()?) })?;
+        let outputs = compiled.call(&placeholders, fuse, trace)?;
+        let (mut raw, mut bytes) = (std::ptr::null_mut(), 0);
+        let allowance = Precomputed::LIMIT.saturating_sub(group.bytes());
+        // SAFETY: both lists are live, and the out-parameters outlive the call.
+        check(unsafe {
+            ort_mlx_tape_record(&mut raw, &mut bytes, placeholders.context()?, outputs.context()?, allowance)
+        })?;
+        group.0.fetch_add(bytes, Relaxed);
+        Ok(Self { raw, inputs: like.len(), bytes, group: group.clone() })
+    }
+
+    /// Returns the lazy outputs. The inputs must have the shapes and types that it was recorded for.
+    pub fn replay(&self, inputs: &[Array]) -> Result<Vec<Array>> {
+        device::selected()?;
+        assert_eq!(inputs.len(), self.inputs);
+        let arrays = ArrayList::new(inputs);
+        // SAFETY: the tape is live, and the list is ours alone and as long as the tape expects.
+        check(unsafe { ort_mlx_tape_replay(self.raw, arrays.context()?) })?;
+        arrays.to_vec()
+    }
+}
+
+impl Drop for Tape {
+    fn drop(&mut self) {
+        self.group.0.fetch_sub(self.bytes, Relaxed);
+        // SAFETY: this is its only owner, and all its arrays are evaluated or never will be.
+        unsafe { ort_mlx_tape_free(self.raw) };
+    }
+}
