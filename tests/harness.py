@@ -142,8 +142,8 @@ def placement(session):
 
 
 def primitives(session, feed, fused=True):
-    """For each evaluation of a warm run, how often it runs each of MLX's primitives. With `fused` off, a GPU's
-    fused kernels count as their parts."""
+    """For each evaluation of a warm run, how often it runs each of MLX's primitives. With `fused` off, a
+    GPU's fused kernels count as their parts."""
     for _ in range(2):
         session.run(None, feed)
     with report.collecting(count=True) as events:

@@ -1,4 +1,4 @@
-"""Chains of views take shortcuts, and compiled graphs compute their constants once. Neither changes a result."""
+"""Shortcuts in chains of views, and constants that compiled graphs compute once, change no result."""
 
 import math
 
@@ -76,7 +76,8 @@ def test_reshapes_between_row_wise_ops_cancel():
 
 
 MASKED = """g (float[N,N] x) => (y)  {
-    dims = Shape(x) ones = ConstantOfShape <value = float[1] {1}> (dims) mask = Trilu(ones) y = Mul(x, mask) }"""
+    dims = Shape(x) ones = ConstantOfShape <value = float[1] {1}> (dims)
+    mask = Trilu(ones) y = Mul(x, mask) }"""
 
 
 def test_a_mask_made_from_shapes_is_computed_once_and_counted():
