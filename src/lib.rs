@@ -2,6 +2,7 @@
 //!
 //! `docs/architecture.md` describes the stages; `ep` calls them in order.
 
+mod bulk;
 #[allow(unsafe_code)]
 mod ep;
 mod error;

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import onnxruntime as ort
 import pytest
-from harness import Node, assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse
+from harness import Const, Node, assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse
 
 
 def traces(capfd):
@@ -185,3 +185,10 @@ def test_long_windows_that_overlap_or_interleave(op):
             shapes = itertools.product((1, 2), (1, 3), range(29, 33))
             feeds = [{"x0": normal(*shape, *rest)} for shape in shapes]
             check(Node(op, feeds[0]["x0"], **attributes).model(), *feeds)
+
+
+@pytest.mark.parametrize("dtype", ["?", "f2", "i8"])
+def test_tensors_that_several_threads_copy_arrive_whole(dtype):
+    x = np.random.default_rng(0).integers(0, 3, (3, 1_500_007)).astype(dtype)
+    node = Node("Concat", x, Const(x[::-1]), axis=1)
+    check(node.model(), node.feed())

@@ -1,12 +1,18 @@
 //! The array handle, and the ways that data gets into and out of it.
 
+use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::call::{ArrayList, build, check, int, ints, last_error, mlx_dtype, our_dtype, stream_for};
 use super::views::Origin;
 use super::{census, device, guard, sys};
+use crate::bulk;
 use crate::error::{Error, Result};
 use crate::ir::{DType, Number, Tensor, TensorView};
+
+unsafe extern "C" {
+    fn ort_mlx_reallocate(array: *mut c_void, dims: *const c_int, rank: c_int, data: *mut *mut u8) -> c_int;
+}
 
 #[derive(Clone)]
 pub struct Array(Arc<Handle>);
@@ -149,7 +155,7 @@ impl Array {
         const PAGE: usize = 16 << 10;
         /// Below this a copy is cheaper than mapping pages for the GPU is likely to be.
         const LEAST: usize = 16 * PAGE;
-        extern "C" fn not_ours_to_free(_: *mut std::ffi::c_void) {}
+        extern "C" fn not_ours_to_free(_: *mut c_void) {}
 
         let bytes = tensor.bytes();
         if bytes.len() < LEAST || !bytes.as_ptr().addr().is_multiple_of(PAGE) {
@@ -174,8 +180,21 @@ impl Array {
     fn copy_of(bytes: &[u8], shape: &[i64], dtype: DType) -> Result<Self> {
         let (dims, rank) = (ints(shape)?, int(shape.len())?);
         // SAFETY: callers pass as many bytes as the shape and type need, and MLX copies them.
+        let new = |rank| unsafe {
+            sys::mlx_array_new_data(bytes.as_ptr().cast(), dims.as_ptr(), rank, mlx_dtype(dtype))
+        };
+        if bytes.len() <= bulk::SHARE {
+            // SAFETY: the handle is new.
+            return unsafe { Self::adopt(new(rank)) };
+        }
+        let (scalar, mut data) = (new(0), std::ptr::null_mut());
+        // SAFETY: the handle is new. On success it has a buffer of that many bytes, which nothing else sees yet.
         unsafe {
-            Self::adopt(sys::mlx_array_new_data(bytes.as_ptr().cast(), dims.as_ptr(), rank, mlx_dtype(dtype)))
+            let allocated = check(ort_mlx_reallocate(scalar.ctx, dims.as_ptr(), rank, &mut data));
+            let array = Self::adopt(scalar);
+            allocated?;
+            bulk::copy(std::slice::from_raw_parts_mut(data, bytes.len()), bytes);
+            array
         }
     }
 

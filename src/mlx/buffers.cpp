@@ -1,5 +1,26 @@
-// mlx-c can only tell where an array lies by its data pointer, and on CUDA asking for that moves the data.
+// What mlx-c cannot do with an array's buffer.
+#include <new>
+
 #include "mlx/array.h"
+#include "mlx/c/error.h"
+
+// Replaces `it`, the `ctx` of an mlx_array, by an array of its type whose elements the caller writes to `data`.
+extern "C" int ort_mlx_reallocate(mlx::core::array* it, const int* dims, int rank, void** data) noexcept try {
+  if (!it) throw std::bad_alloc();
+  size_t bytes = it->itemsize();
+  for (int axis = 0; axis < rank; ++axis) bytes *= dims[axis];
+  const auto buffer = mlx::core::allocator::malloc(bytes);
+  if (!buffer.ptr()) throw std::bad_alloc();
+  *it = mlx::core::array(buffer, mlx::core::Shape(dims, dims + rank), it->dtype());
+  *data = it->data<char>();
+  return 0;
+} catch (const std::exception& error) {
+  mlx_error(error.what());
+  return 1;
+}
+
+// mlx-c can only tell where an array lies by its data pointer, and on CUDA asking for that moves the data.
+
 
 // `array` is the `ctx` of an evaluated, non-empty mlx_array. The offset and the size are in bytes.
 extern "C" const void* ort_mlx_buffer_of(const void* array, size_t* offset, size_t* size) noexcept {

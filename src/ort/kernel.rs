@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 
 use super::api::get;
 use super::{Api, sys, value};
+use crate::bulk;
 use crate::error::{Error, Result};
 use crate::exec::{CacheBuffers, Caller};
 use crate::ir::{DType, TensorView, shape};
@@ -66,10 +67,9 @@ impl Caller for KernelContext<'_> {
         let bytes = packed.as_deref().unwrap_or(tensor.bytes());
         let target = self.output(index, tensor.shape(), bytes.len())?.as_ptr();
         // SAFETY: the copy is as long as the output, and its source is our own memory.
-        unsafe {
-            std::ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len());
-            Ok(std::slice::from_raw_parts(target, bytes.len()))
-        }
+        let target = unsafe { std::slice::from_raw_parts_mut(target, bytes.len()) };
+        bulk::copy(target, bytes);
+        Ok(target)
     }
 
     fn cache_buffers(&mut self, input: usize, output: usize, dims: &[i64]) -> Result<CacheBuffers<'_>> {
