@@ -44,7 +44,7 @@ CASES = [
 
 
 def models_of(workload, scratch):
-    """Without the slow tier's corpus, the models that need no exporter are downloaded."""
+    """Downloads what the slow tier has not fetched."""
     if all((CORPUS / name).is_dir() for name in workload.sources):
         return workload.models(CORPUS, scratch)
     for model in corpus.MODELS:
