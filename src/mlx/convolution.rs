@@ -39,6 +39,20 @@ impl Convolution {
             *first.entry(key).or_insert_with(|| self.input_dilations.clone()) != self.input_dilations
         }))
     }
+
+    /// MLX's CPU kernels write one output for each window that starts in the leading padding, even past the
+    /// output's end. Returns the index of a spatial axis that has more such starts than outputs.
+    fn axis_padded_beyond_its_output(&self, x: &Array, weights: &Array) -> Option<usize> {
+        if self.input_dilations.iter().any(|&step| step > 1) {
+            return None;
+        }
+        (0..self.pads.len()).find(|&index| {
+            let ((before, after), stride) = (self.pads[index], self.strides[index]);
+            let reach = (weights.shape()[index + 1] - 1) * self.kernel_dilations[index] + 1;
+            let outputs = (before + x.shape()[index + 1] + after - reach) / stride + 1;
+            shape::ceil_div(before, stride) > outputs
+        })
+    }
 }
 
 impl Array {
@@ -57,6 +71,11 @@ impl Array {
                     .convolve(&weights.narrow(0, group * outputs, outputs)?, &single)
             };
             return Self::concat(&(0..groups).map(part).collect::<Result<Vec<_>>>()?, last);
+        }
+        if let Some(index) = convolution.axis_padded_beyond_its_output(self, weights) {
+            let mut rest = convolution.clone();
+            let pads = std::mem::take(&mut rest.pads[index]);
+            return self.pad_axis(index + 1, pads, 0)?.convolve(weights, &rest);
         }
         if convolution.collides_with_an_earlier_one(weights)? {
             return self.convolve_spread_out(weights, convolution);

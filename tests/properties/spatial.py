@@ -65,6 +65,27 @@ def conv_transpose(g):
 
 
 @generator()
+def window_wider_than_its_input(g):
+    """As in an atrous pyramid on a small image, or a causal convolution on a short clip."""
+    rank, groups = g.int(1, 3), g.int(1, 2)
+    kernel, dilations = g.ints(rank, 1, 4), g.pick([1] * rank, g.ints(rank, 1, 6))
+    spans = [(size - 1) * step for size, step in zip(kernel, dilations)]
+    before = [g.pick(0, span // 2, span, span + 3) for span in spans]
+    after = [max(span - pad, 0) + g.pick(0, 0, 2) for span, pad in zip(spans, before)]
+    x = g.tensor([g.dim(1, 2), 2 * groups, *g.shape(rank, 1, 3)])
+    common = {"kernel_shape": kernel, "strides": g.pick(None, g.ints(rank, 1, 4)), "dilations": dilations}
+    weights, crops = g.weight([2 * groups, 2, *kernel]), [g.int(0, span // 2) for span in spans * 2]
+    undilated = common | {"dilations": None, "pads": [size - 1 for size in kernel * 2], "ceil_mode": g.flag()}
+    return g.pick(
+        *[Node("Conv", x, weights, group=groups, pads=before + after, **common)] * 2,
+        Node("ConvTranspose", x, weights, group=groups, pads=crops, **common),
+        g.pick(
+            Node("MaxPool", x, **undilated), Node("AveragePool", x, count_include_pad=g.flag(), **undilated)
+        ),
+    )
+
+
+@generator()
 def pool(g):
     rank, long = g.int(1, 3), g.int(0, 4) == 0
     rank = 1 if long else rank
