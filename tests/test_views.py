@@ -104,3 +104,10 @@ def test_a_graph_compiled_on_equal_inputs_tells_them_apart():
         body (int64 i, bool go, float[2000] p, float[2000] q) => (bool more, float[2000] r, float[2000] s) {
             more = Identity(go) r = Add(p, w) s = Sub(q, r) }> }"""
     check(parse(graph, w=normal(2000)), {"turns": i64(4)}, compile="always")
+
+
+def test_windows_slide_over_a_stepped_vector():
+    graph = """g (float[1,1,N] x) => (y) {
+        s = Slice(x, start, end, axis, step) y = AveragePool <kernel_shape = [10]> (s) }"""
+    model = parse(graph, start=i64([0]), end=i64([99]), axis=i64([2]), step=i64([2]))
+    check(model, {"x": normal(1, 1, 30)})

@@ -240,8 +240,9 @@ impl Array {
         let last: i64 = dims.iter().zip(strides).map(|(dim, stride)| (dim - 1) * stride).sum();
         let inside = dims.len() == strides.len() && strides.iter().all(|&it| it >= 0) && last < self.size();
         ensure!(inside, "a window reaches outside a tensor of shape {:?}", self.shape());
-        let dims = ints(dims)?;
-        let view = build!([self] mlx_as_strided(self.raw(), dims.as_ptr(), dims.len(), strides.as_ptr(), strides.len(), 0))?;
+        // MLX only flattens its input, which leaves a stepped or repeated vector as it is, and then refuses that.
+        let (dims, packed) = (ints(dims)?, self.contiguous()?);
+        let view = build!([&packed] mlx_as_strided(packed.raw(), dims.as_ptr(), dims.len(), strides.as_ptr(), strides.len(), 0))?;
         Ok(view.with_origin(Origin::Strided))
     }
 }

@@ -58,10 +58,17 @@ impl Conv {
     /// `x` is `[N, spatial..., C]` and `weights` is `[M, kernel..., C / groups]`.
     pub fn apply(&self, x: &Array, weights: &Array, bias: Option<&Array>) -> Result<Array> {
         let (input, kernel) = self.spatial(x, weights)?;
-        let mut axes = self.window.resolve(input, kernel)?;
-        // ONNX Runtime's convolutions, unlike its pooling, never crop for SAME.
-        axes.iter_mut().for_each(|axis| axis.pads = (axis.pads.0.max(0), axis.pads.1.max(0)));
-        let result = result_shape(x, weights, &axes);
+        let (mut axes, mut x) = (self.window.resolve(input, kernel)?, x.clone());
+        for (index, axis) in (1..).zip(&mut axes) {
+            let total = axis.pads.0 + axis.pads.1;
+            if total < 0 {
+                // A long stride under SAME. ONNX Runtime's convolutions crop by one less than its pooling.
+                let skipped = -self.window.auto_pad.split(total + 1).0;
+                (axis.input, axis.pads) = (axis.input - skipped, (0, 0));
+                x = x.narrow(index, skipped, axis.input)?;
+            }
+        }
+        let result = result_shape(&x, weights, &axes);
         let y = if x.is_empty() || weights.is_empty() || result.contains(&0) {
             Array::zeros(&result, x.dtype())?
         } else {

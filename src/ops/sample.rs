@@ -168,9 +168,12 @@ fn affine_grid(node: &mut Reader) -> Result<Lowering, Decline> {
             let mut grid = column(spatial)?;
             for (axis, &length) in dims.iter().enumerate() {
                 let steps = Array::iota(length, theta.dtype())?.mul(2)?.along(axis + 1, size.len())?;
-                let unit =
-                    if corners { steps.div((length - 1).max(1))? } else { steps.add(1)?.div(length)? }
-                        .sub(1)?;
+                let unit = match (corners, length) {
+                    // The standard leaves this open, and ONNX Runtime takes the far corner.
+                    (true, 1) => steps.add(1)?,
+                    (true, _) => steps.div(length - 1)?.sub(1)?,
+                    (false, _) => steps.add(1)?.div(length)?.sub(1)?,
+                };
                 grid = grid.add(unit.mul(column(spatial - 1 - axis as i64)?)?)?;
             }
             Ok(grid)

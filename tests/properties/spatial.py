@@ -8,7 +8,7 @@ def window(g, rank, dilated=True, most=3):
     kernel, auto_pad = g.ints(rank, 1, most), g.pick(None, None, "VALID", "SAME_UPPER", "SAME_LOWER")
     return {
         "kernel_shape": kernel,
-        "strides": g.pick(None, g.ints(rank, 1, 3)),
+        "strides": g.pick(None, g.ints(rank, 1, 3), g.ints(rank, 1, 8)),
         "dilations": g.pick(None, g.ints(rank, 1, 2)) if dilated and auto_pad in (None, "VALID") else None,
         "pads": None if auto_pad else [g.int(0, size - 1) for size in kernel * 2],
         "auto_pad": auto_pad,
@@ -200,7 +200,7 @@ def affine_grid(g):
     return Node(
         "AffineGrid",
         g.tensor([batch, rank, rank + 1]),
-        i64([batch, 2, *g.shape(rank, 2)]),
+        i64([batch, 2, *g.shape(rank, 1)]),
         align_corners=g.flag(),
     )
 
