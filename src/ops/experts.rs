@@ -70,6 +70,7 @@ fn read_activation(node: &mut Reader) -> Result<Between, Decline> {
 
 fn mixture(node: &mut Reader, x: In, [up, down]: [Layer; 2], renormalize: bool) -> Result<Lowering, Decline> {
     node.only("use_sparse_mixer", 0)?;
+    node.only("swiglu_limit_after_activation", 0)?;
     let (router, count, activation) = (node.input_like(1, x)?, node.positive("k")?, read_activation(node)?);
     let lowering = Lowering::new(move |cx| {
         let (x, logits) = (cx.array(x)?, cx.array(router)?.widen()?);
@@ -116,6 +117,7 @@ fn moe(node: &mut Reader) -> Result<Lowering, Decline> {
 
 fn quantized_moe(node: &mut Reader) -> Result<Lowering, Decline> {
     node.ignore("normalize_routing_weights", "the CPU provider always renormalizes");
+    node.ignore("accuracy_level", "it permits a coarser product, and asks for none");
     node.only("weights_prepacked", -1)?;
     node.choice("quant_type", &[("int", ())])?;
     let (x, bits, block) = (

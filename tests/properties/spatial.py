@@ -1,5 +1,5 @@
 import numpy as np
-from harness import Node, f32, i64
+from harness import Const, Node, f32, i64
 
 from .draw import generator
 
@@ -154,11 +154,13 @@ def resize(g):
         i64(g.shape(rank, 1, 12)),
     )
     axes, policy = list(range(2, 2 + rank)), g.pick("stretch", "stretch", "not_larger", "not_smaller")
-    # ONNX's shape inference refuses `axes` beside `scales`.
+    # ONNX's shape inference accepts `axes` only beside stored sizes.
+    stored = Const(i64(g.ints(rank, 1, 12)))
     whole_region = f32([0, 0, *region[:rank], 1, 1, *region[rank:]])
     return g.pick(
         Node("Resize", x, whole_region, f32([1, 1, *scales]), **attributes),
-        Node("Resize", x, region, None, sizes, axes=axes, keep_aspect_ratio_policy=policy, **attributes),
+        Node("Resize", x, whole_region, None, i64([*x.shape[:2], *sizes]), **attributes),
+        Node("Resize", x, region, None, stored, axes=axes, keep_aspect_ratio_policy=policy, **attributes),
     )
 
 

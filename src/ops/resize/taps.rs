@@ -82,7 +82,9 @@ impl Method {
             Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if stretch.output == 1 => 0.0,
             Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => (x + 0.5) / scale - 0.5,
             Coordinates::HalfPixelSymmetric => {
-                input / 2.0 * (1.0 - output / (scale * input)) + (x + 0.5) / scale - 0.5
+                // The CPU provider finishes this one in float64.
+                let shift = input / 2.0 * (1.0 - output / (scale * input));
+                (f64::from(shift) + (f64::from(x) + 0.5) / f64::from(scale) - 0.5) as f32
             }
             Coordinates::AlignCorners => x * (input - 1.0) / (output - 1.0),
             Coordinates::Asymmetric => x / scale,
