@@ -51,6 +51,11 @@ class Node:
         self.outputs = [True] * outputs if isinstance(outputs, int) else outputs
         self.attributes = {key: value for key, value in attributes.items() if value is not None}
 
+    def with_attribute(self, name, value):
+        """For a name that the constructor takes for itself."""
+        self.attributes[name] = value
+        return self
+
     def __repr__(self):
         def show(it):
             value = it.value if isinstance(it, Const) else it
@@ -166,6 +171,8 @@ def assert_same(got, want, tolerance=None):
             np.testing.assert_allclose(
                 ours.astype("f8"), theirs.astype("f8"), 0, limit, err_msg=f"output {index}"
             )
+        elif (tolerance or 0) >= 1:
+            np.testing.assert_allclose(ours.astype("i8"), theirs, 0, tolerance, err_msg=f"output {index}")
         else:
             np.testing.assert_array_equal(ours, theirs, err_msg=f"output {index}")
 

@@ -79,6 +79,9 @@ RUNS = [
         coordinate_transformation_mode="half_pixel_symmetric",
         nearest_mode="floor",
     ),
+    Node(
+        "ms.QLinearSoftmax", np.uint8([0, 9, 3]), f32(1), None, f32(1 / 10.9), np.array(2, "u1")
+    ).with_attribute("opset", 13),
     Node("Reshape", normal(0, 3, 4), Const(i64([-1, 0, 2]))),
     Node("Concat", normal(0, 7), normal(2, 3), axis=0),
     Node("Gather", normal(0, 3), i64([]), axis=0),

@@ -1,19 +1,21 @@
 //! Matrix products.
 
+use super::activation::Activation;
 use super::fold::pair;
 use super::{Op, fused, microsoft, onnx};
-use crate::error::{Decline, Result, ensure};
+use crate::error::{Decline, Result, bail, ensure};
 use crate::ir::{Types, shape};
-use crate::lowering::{Lowering, Reader};
+use crate::lowering::{Context, Lowering, Reader};
 use crate::mlx::Array;
 
 pub const OPS: &[Op] = &[
     onnx("MatMul", 1..=13, matmul)
         .limits("Integers are multiplied and summed elementwise, which is exact and slow."),
-    onnx("Gemm", 7..=13, gemm).limits("Floats only."),
+    onnx("Gemm", 7..=13, |node| gemm(node, None)).limits("Floats only."),
     onnx("Einsum", 12..=28, einsum).limits("Floats only."),
     onnx("Det", 11..=22, determinant).limits("Runs on MLX's CPU stream."),
     microsoft("FusedMatMul", scaled_matmul),
+    microsoft("FusedGemm", activated_gemm),
     fused("Linear", linear),
 ];
 
@@ -43,12 +45,12 @@ fn scaled(x: Array, factor: f64) -> Result<Array> {
     if factor == 1.0 { Ok(x) } else { x.widened(|x| x.mul(factor)) }
 }
 
-fn gemm(node: &mut Reader) -> Result<Lowering, Decline> {
+fn gemm(node: &mut Reader, activation: Option<Activation>) -> Result<Lowering, Decline> {
     let [a, b] = pair(node, Types::FLOAT)?;
     let (c, alpha, beta) =
         (node.optional_like(2, a)?, node.attr_or("alpha", 1.0)?, node.attr_or("beta", 1.0)?);
     let (turn_a, turn_b) = (node.attr_or("transA", 0i64)? != 0, node.attr_or("transB", 0i64)? != 0);
-    let lowering = Lowering::new(move |cx| {
+    let product = move |cx: &Context| {
         let matrix = |input, turned| {
             // ONNX Runtime also takes a vector for a matrix of one row.
             let matrix = cx.array(input)?.with_rank(2)?;
@@ -68,8 +70,33 @@ fn gemm(node: &mut Reader) -> Result<Lowering, Decline> {
         } else {
             scaled(a.matmul(&b)?, alpha)?.add(scaled(c, beta)?)
         }
+    };
+    let lowering = Lowering::new(move |cx| match activation {
+        Some(activation) => activation.of(&product(cx)?),
+        None => product(cx),
     });
     Ok(lowering.heavy())
+}
+
+fn activated_gemm(node: &mut Reader) -> Result<Lowering, Decline> {
+    let name = node.required::<String>("activation")?;
+    let mut parameter = |name: &str| node.required::<f64>(&format!("activation_{name}"));
+    let activation = match name.as_str() {
+        "Relu" => Activation::Relu,
+        "Tanh" => Activation::Tanh,
+        "Sigmoid" => Activation::Sigmoid,
+        "Softplus" => Activation::Softplus,
+        "Softsign" => Activation::Softsign,
+        "LeakyRelu" => Activation::LeakyRelu(parameter("alpha")?),
+        "ThresholdedRelu" => Activation::ThresholdedRelu(parameter("alpha")?),
+        "Elu" => Activation::Elu(parameter("alpha")?),
+        "Selu" => Activation::Selu(parameter("alpha")?, parameter("gamma")?),
+        "HardSigmoid" => Activation::HardSigmoid(parameter("alpha")?, parameter("beta")?),
+        other => bail!(
+            "activation is \"{other}\", supported: Relu, Tanh, Sigmoid, Softplus, Softsign, LeakyRelu, ThresholdedRelu, Elu, Selu, HardSigmoid"
+        ),
+    };
+    gemm(node, Some(activation))
 }
 
 fn scaled_matmul(node: &mut Reader) -> Result<Lowering, Decline> {

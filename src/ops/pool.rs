@@ -19,7 +19,7 @@ pub const OPS: &[Op] = &[
     onnx("MaxUnpool", 9..=22, max_unpool).limits(super::gather::CHECKED),
 ];
 
-fn spatial(x: &Array) -> &[i64] {
+pub fn spatial(x: &Array) -> &[i64] {
     &x.shape()[1..x.rank() - 1]
 }
 
@@ -49,26 +49,29 @@ fn float_pool(
     }))
 }
 
+/// The mean of each window of a channels-last `x`.
+pub fn window_means(x: &Array, axes: &[Axis], padding_counts: bool) -> Result<Array> {
+    let mut counts = Array::scalar(1, x.dtype())?;
+    for (index, axis) in axes.iter().enumerate() {
+        // What ceil_mode adds beyond the padding never counts.
+        let (low, high) =
+            if padding_counts { (-axis.pads.0, axis.input + axis.pads.1) } else { (0, axis.input) };
+        let count = |window: i64| {
+            let first = window * axis.stride - axis.pads.0;
+            let offsets_before =
+                |position: i64| shape::ceil_div(position - first, axis.dilation).clamp(0, axis.kernel);
+            (offsets_before(high) - offsets_before(low)).max(1)
+        };
+        guard::shape(&[axis.output])?;
+        counts =
+            counts.mul(Array::vector(x.dtype(), (0..axis.output).map(count))?.along(index + 1, x.rank())?)?;
+    }
+    pooled(x, axes, Combination::Sum)?.div(counts)
+}
+
 fn average_pool(node: &mut Reader) -> Result<Lowering, Decline> {
     let padding_counts = node.attr_or("count_include_pad", false)?;
-    float_pool(node, move |x, axes| {
-        let mut counts = Array::scalar(1, x.dtype())?;
-        for (index, axis) in axes.iter().enumerate() {
-            // What ceil_mode adds beyond the padding never counts.
-            let (low, high) =
-                if padding_counts { (-axis.pads.0, axis.input + axis.pads.1) } else { (0, axis.input) };
-            let count = |window: i64| {
-                let first = window * axis.stride - axis.pads.0;
-                let offsets_before =
-                    |position: i64| shape::ceil_div(position - first, axis.dilation).clamp(0, axis.kernel);
-                (offsets_before(high) - offsets_before(low)).max(1)
-            };
-            guard::shape(&[axis.output])?;
-            counts = counts
-                .mul(Array::vector(x.dtype(), (0..axis.output).map(count))?.along(index + 1, x.rank())?)?;
-        }
-        pooled(x, axes, Combination::Sum)?.div(counts)
-    })
+    float_pool(node, move |x, axes| window_means(x, axes, padding_counts))
 }
 
 /// The p-norm of whatever `sum` adds up.

@@ -32,6 +32,19 @@ def gemm(g):
 
 
 @generator()
+def activated_gemm(g):
+    (m, k, n), alpha = g.shape(3, 1), {"activation_alpha": 0.3}
+    name, parameters = g.pick(
+        *((name, {}) for name in ["Relu", "Tanh", "Sigmoid", "Softplus", "Softsign"]),
+        *((name, alpha) for name in ["LeakyRelu", "ThresholdedRelu", "Elu"]),
+        ("Selu", alpha | {"activation_gamma": 1.2}),
+        ("HardSigmoid", alpha | {"activation_beta": 0.4}),
+    )
+    inputs = g.tensor([m, k]), g.tensor([n, k]), g.pick(None, g.tensor([n]))
+    return Node("ms.FusedGemm", *inputs, transB=1, alpha=g.pick(1.0, 0.5), activation=name, **parameters)
+
+
+@generator()
 def fused_matmul_batches(g):
     (m, k, n, batch), first_a, first_b = g.shape(4, 1), g.flag(), g.flag()
     a, b = (

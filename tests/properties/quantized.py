@@ -115,4 +115,26 @@ def qlinear_elementwise(g):
         Node("ms.QLinearLeakyRelu", *a, *output, alpha=0.25),
         Node("ms.QLinearGlobalAveragePool", *a, *output),
         Node("ms.QLinearConcat", *output, *a, *b, axis=g.axis(4)),
+        Node("ms.QLinearWhere", g.tensor(g.broadcastable(shape), "?"), *a, *b, *output),
+    )
+
+
+@generator(1)
+def qlinear_softmax(g):
+    """No scale makes an exponential exact, so a value beside a tie can land one step away."""
+    dtype = g.pick("u1", "i1")
+    output = np.asarray(1 / g.pick(256, 200.5), "f4"), np.asarray(np.iinfo(dtype).min, dtype)
+    # The CPU provider overflows on an axis of one element.
+    x = coded(g, g.shape(3, 2), dtype)
+    return Node("ms.QLinearSoftmax", *x, *output, axis=g.axis(3)).with_attribute("opset", g.pick(11, 13))
+
+
+@generator()
+def qlinear_average_pool(g):
+    dtype, rank, last = g.pick("u1", "i1"), g.int(1, 3), g.flag()
+    x = coded(g, [g.dim(1, 2), *g.shape(rank + 1, 5, 8)], dtype)
+    output = scales(g, []), np.asarray(g.whole_range([], dtype) // 2 * 2, dtype)
+    counting = g.pick({}, {"count_include_pad": 1}, {"ceil_mode": 1})
+    return Node(
+        "ms.QLinearAveragePool", *x, *output, channels_last=last, **counting, **window(g, rank, dilated=False)
     )

@@ -6,6 +6,9 @@ use crate::ir::{DType, Types};
 use crate::lowering::{Context, In, Lowering, Reader, Value};
 use crate::mlx::Array;
 use crate::ops::activation::Activation;
+use crate::ops::pool::{spatial, window_means};
+use crate::ops::softmax::SoftmaxAxis;
+use crate::ops::window::Window;
 
 /// One scale and zero point for a whole tensor.
 #[derive(Clone, Copy)]
@@ -69,15 +72,54 @@ pub fn leaky_relu(node: &mut Reader) -> Result<Lowering, Decline> {
     activate(node, Activation::LeakyRelu(alpha))
 }
 
-pub fn global_average_pool(node: &mut Reader) -> Result<Lowering, Decline> {
+pub fn softmax(node: &mut Reader) -> Result<Lowering, Decline> {
+    let (x, output, version) = (coded(node, 0)?, Coding::read(node, 3)?, node.required("opset")?);
+    let axis = SoftmaxAxis::read(node, version)?;
+    Ok(Lowering::new(move |cx| {
+        let (shares, (scale, zero)) = (axis.apply(&decoded(cx, x)?, Array::softmax)?, output.scalars(cx)?);
+        // The CPU provider divides 1 into a whole number of steps.
+        let steps = Array::scalar(1, DType::F32)?.div(scale)?.floor()?;
+        to_integers(&shares.mul(steps)?, zero.as_ref(), x.0.dtype)
+    }))
+}
+
+/// `formula` takes and gives channels-last floats.
+fn pool(
+    node: &mut Reader,
+    formula: impl Fn(&Array) -> Result<Array> + Send + Sync + 'static,
+) -> Result<Lowering, Decline> {
     let ((x, input), output, channels_last) =
         (coded(node, 0)?, Coding::read(node, 3)?, node.attr_or("channels_last", false)?);
     Ok(Lowering::new(move |cx| {
         ensure!(cx.rank(x) >= 3, "the input has shape {:?}, expected rank 3 or more", cx.shape(x));
         let image = input.decode(cx, &if channels_last { cx.array(x)? } else { cx.channels_last(x)? })?;
-        let y = output.encode(cx, &image.mean(&(1..image.rank() - 1).collect::<Vec<_>>())?, x.dtype)?;
+        let y = output.encode(cx, &formula(&image)?, x.dtype)?;
         Ok(if channels_last { Value::Device(y) } else { Value::ChannelsLast(y) })
     }))
+}
+
+pub fn global_average_pool(node: &mut Reader) -> Result<Lowering, Decline> {
+    pool(node, |image| image.mean(&(1..image.rank() - 1).collect::<Vec<_>>()))
+}
+
+pub fn average_pool(node: &mut Reader) -> Result<Lowering, Decline> {
+    let (window, padding_counts) = (Window::read(node)?, node.attr_or("count_include_pad", false)?);
+    if padding_counts {
+        // The CPU provider then also counts what overhangs the padding, unlike its AveragePool.
+        node.only("ceil_mode", 0)?;
+    }
+    pool(node, move |image| {
+        window_means(image, &window.resolve(spatial(image), &window.kernel)?, padding_counts)
+    })
+}
+
+pub fn choose(node: &mut Reader) -> Result<Lowering, Decline> {
+    let (condition, output) = (node.input(0, Types::of(&[DType::Bool]))?, Coding::read(node, 7)?);
+    let (a, b) = (coded(node, 1)?, coded(node, 4)?);
+    let lowering = Lowering::new(move |cx| {
+        output.encode(cx, &decoded(cx, a)?.or_else(&cx.array(condition)?, decoded(cx, b)?)?, a.0.dtype)
+    });
+    Ok(lowering.elementwise())
 }
 
 pub fn concat(node: &mut Reader) -> Result<Lowering, Decline> {

@@ -33,6 +33,10 @@ pub const OPS: &[Op] = &[
     microsoft("QLinearSigmoid", elementwise::sigmoid),
     microsoft("QLinearLeakyRelu", elementwise::leaky_relu),
     microsoft("QLinearGlobalAveragePool", elementwise::global_average_pool),
+    microsoft("QLinearAveragePool", elementwise::average_pool)
+        .limits("Not `ceil_mode` with `count_include_pad`."),
+    microsoft("QLinearSoftmax", elementwise::softmax),
+    microsoft("QLinearWhere", elementwise::choose),
     microsoft("QLinearConcat", elementwise::concat),
     microsoft("MatMulNBits", blockwise::matmul).limits(
         "Blocks of 16, and `g_idx`, are dequantized on each run. No `g_idx` with packed zero points.",
