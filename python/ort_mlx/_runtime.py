@@ -42,6 +42,9 @@ def register_library(name: str, path: StrPath) -> list[Any]:
     with _registering:
         if not _devices_of(library):
             ort.register_execution_provider_library(name, library)
+            if not _devices_of(library):
+                # Nothing would show that it is registered, and the next try would fail on its name.
+                ort.unregister_execution_provider_library(name)
         return _devices_of(library)
 
 
