@@ -86,8 +86,14 @@ impl Account {
         self.last_used.load(Relaxed)
     }
 
-    pub(super) fn is_running(&self) -> bool {
+    fn is_running(&self) -> bool {
         self.runs.load(Relaxed) > 0
+    }
+
+    /// Also counts a run that is being admitted.
+    pub(super) fn is_busy(&self) -> bool {
+        let _gate = lock(&self.gate);
+        self.is_running()
     }
 
     pub(super) fn split(&self) -> Split {

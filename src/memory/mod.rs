@@ -149,10 +149,12 @@ fn reclaim(
 fn make_room(asker: &Account, needed: usize, wanted: usize, what: &dyn Fn() -> String) -> Result<()> {
     let (budget, mut failure) = (budget()?, None);
     let mut wait_for_room = || loop {
-        let busy = account::all().iter().any(|it| it.is_running() && !std::ptr::eq(asker, Arc::as_ptr(it)));
+        // Until new runs queue, one can start between this look and the reclaiming.
+        let may_free_more = !CONTENDED.load(Relaxed)
+            || account::all().iter().any(|it| !std::ptr::eq(asker, Arc::as_ptr(it)) && it.is_busy());
         failure = reclaim(Step::Weights, Some(asker), || budget.has_room_for(needed + wanted))?;
         let fits = needed == 0 || budget.has_room_for(needed)?;
-        if fits || !busy {
+        if fits || !may_free_more {
             return Ok::<_, Error>(fits);
         }
         CONTENDED.store(true, Relaxed);
