@@ -15,6 +15,11 @@ def coded(g, shape, dtype, parameters=()):
     return g.whole_range(shape, dtype), scales(g, parameters), g.whole_range(parameters, dtype)
 
 
+def even_coding(g, dtype):
+    """Some kernels add the zero point before they round to even, which an even one does not change."""
+    return scales(g, []), np.asarray(g.whole_range([], dtype) // 2 * 2, dtype)
+
+
 def small(g, shape, dtype):
     """Some x86 kernels saturate sums of two products, which seven-bit weights avoid."""
     return g.tensor(shape, dtype, -63, 63)
@@ -107,8 +112,7 @@ def integer_conv(g):
 def qlinear_elementwise(g):
     dtype, shape = g.pick("u1", "i1"), [g.dim(1), g.dim(1), 2, 4]
     a, b = coded(g, shape, dtype), coded(g, shape, dtype)
-    # Some kernels add the zero point before they round to even, which an even one does not change.
-    output = scales(g, []), np.asarray(g.whole_range([], dtype) // 2 * 2, dtype)
+    output = even_coding(g, dtype)
     return g.pick(
         Node(g.pick("ms.QLinearAdd", "ms.QLinearMul"), *a, *b, *output),
         Node("ms.QLinearSigmoid", *a, *output),
@@ -133,7 +137,7 @@ def qlinear_softmax(g):
 def qlinear_average_pool(g):
     dtype, rank, last = g.pick("u1", "i1"), g.int(1, 3), g.flag()
     x = coded(g, [g.dim(1, 2), *g.shape(rank + 1, 5, 8)], dtype)
-    output = scales(g, []), np.asarray(g.whole_range([], dtype) // 2 * 2, dtype)
+    output = even_coding(g, dtype)
     counting = g.pick({}, {"count_include_pad": 1}, {"ceil_mode": 1})
     return Node(
         "ms.QLinearAveragePool", *x, *output, channels_last=last, **counting, **window(g, rank, dilated=False)
