@@ -129,6 +129,30 @@ impl Array {
     /// The same bytes as another type. A different width changes the last dimension.
     pub fn bit_cast(&self, dtype: DType) -> Result<Self> {
         let (stream, to) = (stream_for([self.dtype(), dtype])?, mlx_dtype(dtype));
-        build!(on stream, &[self], mlx_view(self.raw(), to))
+        let view = |x: &Self| build!(on stream, &[x], mlx_view(x.raw(), to));
+        // An axis of length 1 can have any stride, which MLX keeps when it cuts the elements into smaller ones.
+        match self.shape() {
+            [leading @ .., 1] if dtype.size() < self.dtype().size() && !self.is_empty() => {
+                let parts = (self.dtype().size() / dtype.size()) as i64;
+                view(&self.strided(&[self.size()], &[1])?)?.reshape(&[leading, &[parts]].concat())
+            }
+            _ => view(self),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mlx::{self, Device};
+
+    #[test]
+    fn narrower_elements_of_a_last_axis_with_an_odd_stride() {
+        let high_words = mlx::run(Device::Cpu, || {
+            let column =
+                Array::vector(DType::I64, [1i64 << 32, 2 << 32, 3 << 32])?.strided(&[3, 1], &[1, 2])?;
+            column.bit_cast(DType::I32)?.select(1, 1)?.to_host()
+        });
+        assert_eq!(high_words.unwrap().ints(), [1, 2, 3]);
     }
 }
