@@ -68,12 +68,16 @@ def test_the_report_agrees_with_mlx(tmp_path):
     assert [it["model"] for it in report] == ["chain", str(path), "g"]
     assert report[0]["weights"] == pytest.approx(6 * MIB, rel=0.02)
     assert report[2]["cache"] == 4 * 8 * decoding.KEY_HEADS * 512 * decoding.HEAD * 4
-    # The input, and one to all twelve results of 2 MiB.
-    assert 4 * MIB <= loaded["working_peak"] <= 27 * MIB
+    assert loaded["working_peak"] >= 4 * MIB
     held = sum(it["weights"] + it["cache"] for it in report)
     assert held == pytest.approx(ort_mlx.process_memory()["active"] - before, rel=0.1)
     del from_file
     assert str(path) not in [it["model"] for it in ort_mlx.memory()]
+
+
+def test_the_working_peak_counts_one_run():
+    """On the CPU, where no library adds a workspace: the input, and one to all twelve results of 2 MiB."""
+    assert 4 * MIB <= Loaded(chain(6), {"x0": normal(1024, WIDTH)}, device="cpu")["working_peak"] <= 27 * MIB
 
 
 def test_three_models_take_turns_in_a_budget_for_two():

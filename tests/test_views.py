@@ -81,7 +81,8 @@ MASKED = """g (float[N,N] x) => (y)  {
 
 
 def test_a_mask_made_from_shapes_is_computed_once_and_counted():
-    session, x = on_mlx(parse(MASKED)), normal(100, 100)
+    """On the CPU device, since a GPU fuses so simple a mask into the product."""
+    session, x = on_mlx(parse(MASKED), device="cpu"), normal(100, 100)
     assert primitives(session, {"x": x}, fused=False) == [{"Multiply": 1, "Contiguous": 1}]
     assert_same(session.run(None, {"x": x}), [np.triu(x)])
     assert ort_mlx.memory()[-1]["cache"] == x.nbytes
@@ -90,7 +91,7 @@ def test_a_mask_made_from_shapes_is_computed_once_and_counted():
 
 
 def test_masks_for_many_shapes_stay_within_a_bound():
-    session = on_mlx(parse(MASKED))
+    session = on_mlx(parse(MASKED), device="cpu")
     for side in range(470, 520):
         x = normal(side, side)
         for _ in range(3):
