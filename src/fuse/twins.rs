@@ -46,18 +46,25 @@ pub fn share(graph: &mut Graph, weights: &dyn WeightSource, report: &mut Report)
 }
 
 fn are_transposes(a: &TensorView, b: &TensorView) -> bool {
-    /// Rows of `a` that are compared together, so that reading down their columns stays in the cache.
-    const BAND: usize = 64;
     let &[rows, columns] = a.shape() else { return false };
-    if b.shape() != [columns, rows] {
-        return false;
-    }
-    let (rows, columns, size) = (rows as usize, columns as usize, a.dtype().size());
-    let same = |row: usize, column: usize| {
-        a.bytes()[(row * columns + column) * size..][..size]
-            == b.bytes()[(column * rows + row) * size..][..size]
+    let compare = match a.dtype().size() {
+        1 => are_transposed_elements::<1>,
+        2 => are_transposed_elements::<2>,
+        4 => are_transposed_elements::<4>,
+        _ => are_transposed_elements::<8>,
     };
-    (0..rows)
-        .step_by(BAND)
-        .all(|top| (0..columns).all(|column| (top..rows.min(top + BAND)).all(|row| same(row, column))))
+    b.shape() == [columns, rows] && compare(a.bytes(), b.bytes(), rows as usize, columns as usize)
+}
+
+fn are_transposed_elements<const SIZE: usize>(a: &[u8], b: &[u8], rows: usize, columns: usize) -> bool {
+    /// Squares of this side are compared at a time, so that reading down their columns stays in the cache.
+    const SIDE: usize = 32;
+    let (a, b) = (a.as_chunks::<SIZE>().0, b.as_chunks::<SIZE>().0);
+    let same_square = |top: usize, left: usize| {
+        (top..rows.min(top + SIDE)).all(|row| {
+            let across = &a[row * columns..][left..columns.min(left + SIDE)];
+            across.iter().zip(b[left * rows + row..].iter().step_by(rows)).all(|(a, b)| a == b)
+        })
+    };
+    (0..rows).step_by(SIDE).all(|top| (0..columns).step_by(SIDE).all(|left| same_square(top, left)))
 }
