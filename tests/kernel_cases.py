@@ -1,16 +1,18 @@
 """Models that reach our own kernels, and their references in float64."""
 
+import ml_dtypes
 import numpy as np
 import ort_mlx
-from harness import make_model
+from harness import MICROSOFT, make_model
 from onnx import TensorProto, helper
 
 FLOATS = {"f4": TensorProto.FLOAT, "f2": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 
 
-def model_of(op, feed, outputs, bfloat=(), transposed=(), opset=22, **attributes):
+def model_of(op, feed, outputs, bfloat=(), transposed=(), opset=22, order=(), **attributes):
     """NumPy cannot feed bfloat16, so the `bfloat` inputs and outputs are cast inside the model. The
-    `transposed` inputs are fed with their axes reversed, so that the op gets a strided view."""
+    `transposed` inputs are fed with their axes reversed, so that the op gets a strided view. `order` names
+    the inputs where some are omitted."""
     before, after, inputs = [], [], dict(zip(feed, feed))
     for name in feed:
         for wanted, step, settings in [
@@ -22,9 +24,15 @@ def model_of(op, feed, outputs, bfloat=(), transposed=(), opset=22, **attributes
                 inputs[name] = name + step
     results = [f"{name}_narrow" if name in bfloat else name for name in outputs]
     after += [helper.make_node("Cast", [f"{it}_narrow"], [it], to=1) for it in outputs if it in bfloat]
-    domain = "" if op == "CumSum" else "ort_mlx"
-    node = helper.make_node(op, inputs.values(), results, "node", domain=domain, **attributes)
-    return ort_mlx.functions.attach(make_model([*before, node, *after], feed, outputs, {}, opset))
+    domain = (
+        "" if op == "CumSum" else "ort_mlx" if op.startswith(("Blockwise", "AttentionGrad")) else MICROSOFT
+    )
+    node = helper.make_node(
+        op, [inputs.get(it, "") for it in order or feed], results, "node", domain=domain, **attributes
+    )
+    return ort_mlx.functions.attach(
+        make_model([*before, node, *after], feed, filter(None, outputs), {}, opset)
+    )
 
 
 def draw(rng, shape, kind, std=1):
@@ -90,3 +98,61 @@ def attention_case(seed, sizes, kind="f4", mask=None, causal=False, scale=None):
         return x.reshape(batch, key_heads, heads // key_heads, *x.shape[2:]).sum(2)
 
     return feed, [by_score @ k, summed(by_score.mT @ q), summed(weights.mT @ slope)]
+
+
+def prompt_case(sizes, kind, packed, interleaved, transposed=False):
+    """GroupQueryAttention on a first prompt. Returns the model, the feed, and all three results."""
+    rng, (batch, length, heads, key_heads, head, pairs) = np.random.default_rng(0), sizes
+    parts = [draw(rng, (batch, length, count * head), kind) for count in (heads, key_heads, key_heads)]
+    feed = {"q": np.concatenate(parts, 2)} if packed else dict(zip("qkv", parts))
+    q, k, v = (it.astype("f8").reshape(batch, length, -1, head).swapaxes(1, 2) for it in parts)
+    if pairs:
+        feed |= {name: draw(rng, (length + 2, pairs), kind, 0.7) for name in ("cos", "sin")}
+        cos, sin = feed["cos"][:length], feed["sin"][:length]
+        first, second = (
+            (np.s_[0 : 2 * pairs : 2], np.s_[1 : 2 * pairs : 2])
+            if interleaved
+            else (np.s_[:pairs], np.s_[pairs : 2 * pairs])
+        )
+        for x in q, k:
+            a, b = x[..., first], x[..., second]
+            x[..., first], x[..., second] = a * cos - b * sin, a * sin + b * cos
+    keys, values = (it.repeat(heads // key_heads, 1) for it in (k, v))
+    weights = np.tril(np.exp(q @ keys.mT * head**-0.5))
+    y = (weights @ values / weights.sum(-1, keepdims=True)).swapaxes(1, 2).reshape(batch, length, -1)
+
+    outputs, floats = ["y", "keys", "values"], list(feed)
+    feed = {name: it.T.copy() if transposed else it for name, it in feed.items()}
+    feed |= {"last": np.full(batch, length - 1, "i4"), "total": np.array(length, "i4")}
+    attributes = {"num_heads": heads, "kv_num_heads": key_heads, "do_rotary": int(pairs > 0)}
+    model = model_of(
+        "GroupQueryAttention",
+        feed,
+        outputs,
+        (floats + outputs) * (kind == "bf16"),
+        floats * transposed,
+        order=["q", "k", "v", "", "", "last", "total", "cos", "sin"],
+        rotary_interleaved=int(interleaved),
+        **attributes,
+    )
+    return model, feed, [y, k, v]
+
+
+def residual_case(shape, kind, transposed=False):
+    """SkipSimplifiedLayerNormalization with its sum. Returns the model, the feed and both results."""
+    rng = np.random.default_rng(0)
+    feed = {
+        "x": draw(rng, shape, kind, 50),
+        "skip": draw(rng, shape, kind),
+        "gain": draw(rng, shape[-1:], kind),
+    }
+    total = (feed["x"] + feed["skip"]).astype(ml_dtypes.bfloat16 if kind == "bf16" else kind).astype("f8")
+    y = total / np.sqrt(np.square(total).mean(-1, keepdims=True) + 0.25) * feed["gain"]
+    feed["x"] = feed["x"].T.copy() if transposed else feed["x"]
+    bfloat = [*feed, "y", "sum"] * (kind == "bf16")
+    op = "SkipSimplifiedLayerNormalization"
+    return (
+        model_of(op, feed, ["y", "", "", "sum"], bfloat, ["x"] * transposed, epsilon=0.25),
+        feed,
+        [y, total],
+    )

@@ -169,6 +169,15 @@ def test_another_session_writes_the_buffer(other_mode):
     first.step(1, 5)
 
 
+@pytest.mark.parametrize("order", [[1, 0, 2, 3], [0, 3, 2, 1]])
+def test_buffers_that_change_places_are_read(order):
+    """Keys and values have one mirror, which serves only the same two buffers in the same roles."""
+    pair = Pair(sessions_for(decoder(), "device"), 20)
+    pair.generate(6, 8)
+    pair.ours, pair.theirs = ([side[it] for it in order] for side in (pair.ours, pair.theirs))
+    pair.step(1, 9)
+
+
 def test_a_separate_buffer_at_a_mirrored_address_is_read():
     pair = Pair(sessions_for(decoder(), "device"), 20)
     pair.generate(6, 8)

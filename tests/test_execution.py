@@ -7,7 +7,21 @@ import re
 import numpy as np
 import onnxruntime as ort
 import pytest
-from harness import Const, Node, assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse
+from harness import (
+    Const,
+    Node,
+    assert_same,
+    check,
+    check_error,
+    f32,
+    i64,
+    make_model,
+    normal,
+    on_cpu,
+    on_mlx,
+    parse,
+)
+from onnx import helper
 
 
 def traces(capfd):
@@ -192,3 +206,22 @@ def test_tensors_that_several_threads_copy_arrive_whole(dtype):
     x = np.random.default_rng(0).integers(0, 3, (3, 1_500_007)).astype(dtype)
     node = Node("Concat", x, Const(x[::-1]), axis=1)
     check(node.model(), node.feed())
+
+
+def test_many_middling_tensors_are_copied_together():
+    """More outputs than are fetched at once, and together enough for several threads."""
+    feed = {f"x{n}": normal(17_000 + n) for n in range(300)}
+    nodes = [helper.make_node("Neg", [name], [f"{name}_out"]) for name in feed]
+    check(make_model(nodes, feed, [f"{name}_out" for name in feed], {}), feed)
+
+
+def test_outputs_that_the_caller_bound_to_one_buffer():
+    session = on_mlx(parse("g (float[N] x) => (a, b, c) { a = Neg(x) b = Abs(x) c = Relu(x) }"))
+    x, binding = normal(1 << 20), session.io_binding()
+    ignored, wanted = np.zeros_like(x), np.zeros_like(x)
+    binding.bind_cpu_input("x", x)
+    for name, memory in zip("abc", [ignored, ignored, wanted]):
+        binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(memory))
+    session.run_with_iobinding(binding)
+    assert_same([wanted], [x.clip(0)])
+    assert np.array_equal(ignored, -x) or np.array_equal(ignored, np.abs(x))

@@ -24,6 +24,14 @@ def quantize(size=300):
     return cases.model_of("BlockwiseQuantize", feed, "qso"), feed
 
 
+def rotate():
+    return cases.prompt_case((1, 3, 2, 1, 16, 8), "f4", True, False)[:2]
+
+
+def residual():
+    return cases.residual_case([2, 131], "f4")[:2]
+
+
 def run(model, feed):
     return on_mlx(model, compile="never").run(None, feed)
 
@@ -45,6 +53,9 @@ MUTATIONS = [
     (quantize, "if (thread_index_in_simdgroup == 0)", "if (false)", "scales is never written"),
     (quantize, "const float wanted", "const double wanted", "double"),
     (quantize, "(const device packed_float4*)", "(const constant packed_float4*)", "address space"),
+    (rotate, "if (sequence >= sequences) return;", "", "a read out of bounds"),
+    (residual, BARRIER, "", "a race"),
+    (residual, "gains, width - at", "gains, 4", "a read out of bounds"),
     # A mask of under eight elements is in constant memory.
     (
         lambda: attention(2, 3, mask="bool"),

@@ -169,6 +169,32 @@ def test_attention_gradient_repeats_exactly(run):
     assert all(np.array_equal(*pair) for pair in zip(first, second))
 
 
+# Batch, tokens, heads, key heads, head size and turned pairs; then type, packing and interleaving.
+PROMPTS = [
+    ((1, 1, 9, 3, 64, 32), "f2", True, False),
+    ((2, 5, 4, 2, 16, 8), "f4", False, True),
+    ((3, 7, 3, 1, 24, 5), "f4", False, False),
+    ((2, 3, 2, 2, 16, 3), "bf16", True, True),
+    ((2, 3, 2, 1, 8, 0), "f4", False, False),
+    ((1, 1, 1, 1, 2, 1), "f4", True, False),
+    ((1, 4, 2, 1, 7, 2), "f4", True, False),
+]
+
+
+@pytest.mark.parametrize(("sizes", "kind", "packed", "interleaved"), PROMPTS, ids=str)
+def test_rotating_heads(run, sizes, kind, packed, interleaved):
+    for transposed in False, True:
+        model, feed, want = cases.prompt_case(sizes, kind, packed, interleaved, transposed)
+        assert_close(run(model, feed, sizes[4] % 2 == 0), want, TOLERANCES[kind])
+
+
+@pytest.mark.parametrize("kind", ["f4", "f2", "bf16"])
+def test_adding_and_normalizing(run, kind):
+    for shape in [1, 1, 576], [2, 3, 131], [5, 2050], [1, 2, 128], [2, 2, 127], [0, 3, 256]:
+        model, feed, want = cases.residual_case(shape, kind, transposed=shape[0] > 1)
+        assert_close(run(model, feed, shape[-1] >= 128 and 0 not in shape), want, TOLERANCES[kind])
+
+
 def test_operands_that_do_not_fit_are_named():
     feed, _ = cases.attention_case(0, (1, 2, 1, 3, 4, 8, 8), mask="bool")
     session = on_mlx(cases.model_of("AttentionGrad", feed, "abc"))

@@ -16,6 +16,7 @@ inline float exp(float x) { return ::expf(x); }
 inline float fabs(float x) { return ::fabsf(x); }
 inline float fmax(float a, float b) { return ::fmaxf(a, b); }
 inline float fmin(float a, float b) { return ::fminf(a, b); }
+inline float sqrt(float x) { return ::sqrtf(x); }
 inline float round(float x) { return ::roundf(x); }
 
 template <typename T>

@@ -8,6 +8,12 @@ constant constexpr int LANES = 32;
 constant constexpr int SIMDGROUPS = 4;
 constant constexpr int THREADS = LANES * SIMDGROUPS;
 
+// Of a strided array of rank 3.
+template <typename Pointer, typename Steps>
+inline float element_of(Pointer data, Steps steps, uint i, uint j, uint k) {
+  return float(data[long(i) * long(steps[0]) + long(j) * long(steps[1]) + long(k) * long(steps[2])]);
+}
+
 // Packed vectors need only their elements' alignment, which is all that a view of an array has.
 template <typename T, typename A>
 inline void load_four(const device T* from, thread A* to) {
@@ -63,6 +69,16 @@ inline void store_up_to_four(device T* to, thread A* from, int count) {
       if (i < count) to[i] = T(from[i]);
     }
   }
+}
+
+// The sums, rounded to T.
+template <typename T>
+inline void add_up_to_four(const device T* left, const device T* right, thread float* to, int count) {
+  float others[4];
+  load_up_to_four(left, to, count);
+  load_up_to_four(right, others, count);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) to[i] = float(T(to[i] + others[i]));
 }
 
 }  // namespace ort_mlx

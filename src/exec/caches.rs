@@ -2,18 +2,17 @@
 //! new ones come back.
 
 use std::cell::RefCell;
-use std::ops::Range;
 
-use super::mirrors::{self, Mirror, Mirrors};
+use super::mirrors::{Mirror, Mirrors};
+use super::outputs::{self, Buffers, Output};
 use super::{Caller, Fed, Program};
 use crate::error::{Error, Result};
 use crate::ir::{Tensor, TensorView, shape};
 use crate::lowering::{CallerCache, CallerCaches, Growth};
-use crate::memory;
-use crate::mlx::{Array, guard};
+use crate::mlx::{self, Array, guard};
+use crate::{bulk, memory};
 
-/// Device copies grow by this many rows, so that their buffers can be reused. CUDA's fastest attention for
-/// decoding needs this multiple.
+/// Device copies grow by this many rows, so that their buffers can be reused.
 const MIRROR_STEP: i64 = 256;
 /// The same for a copy that lasts one run, whose spare rows are paid for on each.
 const COPY_STEP: i64 = 32;
@@ -22,13 +21,13 @@ const MIRRORS_SHARE: usize = 8;
 /// The most elements that are joined to cross to the host together.
 const PARCEL: i64 = 1 << 26;
 
-/// What one run does to one cache.
+/// What one run does to one layer's keys and values.
 pub struct Update {
-    past: CallerCache,
+    pasts: [CallerCache; 2],
     capacity: i64,
     /// For each sequence, the first row to write. Those before it are the past's.
     starts: Vec<i64>,
-    /// The rows to write, `[B, H, count, D]`, among those of other caches along the first axis.
+    /// The rows to write, `[2 B, H, count, D]`, among those of other layers along the first axis.
     parcel: Array,
     position_in_parcel: usize,
     mirror: Option<Mirror>,
@@ -46,15 +45,16 @@ impl<'a> StageCaches<'a> {
         Self { fed, updates: RefCell::default() }
     }
 
-    /// Joins rows of the same shape, since each array that CUDA shows to the host costs a wait.
+    /// Joins rows of the same shape where each array that the host reads costs a wait.
     pub fn into_updates(self) -> Result<Vec<Update>> {
-        let mut updates = self.updates.into_inner();
+        let (mut updates, most) =
+            (self.updates.into_inner(), if mlx::has_own_memory()? { PARCEL } else { 0 });
         updates.sort_by_key(|update| (update.parcel.dtype() as u8, update.parcel.shape().to_vec()));
         let alike = |a: &Update, b: &Update| {
             (a.parcel.dtype(), a.parcel.shape()) == (b.parcel.dtype(), b.parcel.shape())
         };
         for group in updates.chunk_by_mut(alike) {
-            let count = (PARCEL / group[0].parcel.size().max(1)).max(1);
+            let count = (most / group[0].parcel.size().max(1)).max(1);
             for members in group.chunks_mut(count as usize) {
                 let parts: Vec<_> = members.iter().map(|update| update.parcel.clone()).collect();
                 let parcel = Array::concat(&parts, 0)?.contiguous()?;
@@ -68,12 +68,13 @@ impl<'a> StageCaches<'a> {
 }
 
 impl CallerCaches for StageCaches<'_> {
-    fn extend(&self, past: &CallerCache, new: &Array, growth: &Growth) -> Result<Array> {
+    fn extend(&self, pasts: [&CallerCache; 2], new: &Array, growth: &Growth) -> Result<Array> {
         let fed = self.fed.ok_or_else(|| Error::Internal("a body has a caller's cache".into()))?;
-        let buffer = &fed.inputs[past.input];
-        let mirrors = fed.mirrors.filter(|_| growth.capacity == past.shape[2] && !new.is_empty());
-        let (mirrored, found) = (mirrors.is_some(), mirrors.and_then(|it| it.take(buffer.bytes())));
-        let found = found.filter(|mirror| growth.most_held() > 0 && mirror.serves(past, growth));
+        let buffers = pasts.map(|past| &fed.inputs[past.input]);
+        let mirrors = fed.mirrors.filter(|_| growth.capacity == pasts[0].shape[2] && !new.is_empty());
+        let (mirrored, found) =
+            (mirrors.is_some(), mirrors.and_then(|it| it.take(buffers.map(|buffer| buffer.bytes()))));
+        let found = found.filter(|mirror| growth.most_held() > 0 && mirror.serves(pasts, growth));
         let (trusted_a_mirror, clean) =
             (found.is_some(), found.as_ref().is_none_or(|it| it.stays_clean(growth)));
 
@@ -83,7 +84,7 @@ impl CallerCaches for StageCaches<'_> {
             Some(Mirror { rows, .. }) => {
                 growth.append(rows.pad_axis(2, (0, (room - rows.shape()[2]).max(0)), 0)?, new)?
             }
-            None if growth.most_held() > 0 => growth.append(held_rows(buffer, growth, room)?, new)?,
+            None if growth.most_held() > 0 => growth.append(held_rows(buffers, growth, room)?, new)?,
             None if mirrored => new.pad_axis(2, (0, room - growth.added), 0)?,
             None => new.clone(),
         };
@@ -95,30 +96,39 @@ impl CallerCaches for StageCaches<'_> {
             rows = parcel.clone();
         }
         self.updates.borrow_mut().push(Update {
-            past: past.clone(),
+            pasts: pasts.map(CallerCache::clone),
             capacity: growth.capacity,
             starts,
             parcel,
             position_in_parcel: 0,
-            mirror: mirrored.then(|| Mirror { of: past.clone(), rows, valid: growth.kept(), clean }),
+            mirror: mirrored.then(|| Mirror {
+                of: pasts.map(CallerCache::clone),
+                rows,
+                valid: growth.kept(),
+                clean,
+            }),
             trusted_a_mirror,
         });
         Ok(attended)
     }
 }
 
-/// The buffer's valid rows, with zeros after them up to a length of `room`.
-fn held_rows(buffer: &TensorView, growth: &Growth, room: i64) -> Result<Array> {
-    let [_, heads, capacity, width] = shape::dims(buffer.shape(), "the past")?;
-    let (dims, row) = (shape::splice(buffer.shape(), 2, &[room]), width as usize * buffer.dtype().size());
-    guard::tensor(&dims, buffer.dtype())?;
-    let mut bytes = Vec::with_capacity(shape::size(&dims)? as usize * buffer.dtype().size());
-    for head in 0..growth.held.len() * heads as usize {
-        let held = growth.held[head / heads as usize] as usize;
-        bytes.extend_from_slice(&buffer.bytes()[head * capacity as usize * row..][..held * row]);
-        bytes.resize((head + 1) * room as usize * row, 0);
+/// The buffers' valid rows, with zeros after them up to a length of `room`.
+fn held_rows(buffers: [&TensorView; 2], growth: &Growth, room: i64) -> Result<Array> {
+    let ([batch, heads, capacity, width], dtype) =
+        (shape::dims(buffers[0].shape(), "the past")?, buffers[0].dtype());
+    let (dims, row) = (vec![2 * batch, heads, room, width], width as usize * dtype.size());
+    guard::tensor(&dims, dtype)?;
+    let mut bytes = Vec::with_capacity(shape::size(&dims)? as usize * dtype.size());
+    for buffer in buffers {
+        for head in 0..(batch * heads) as usize {
+            let (held, end) =
+                (growth.held[head / heads as usize] as usize, bytes.len() + room as usize * row);
+            bytes.extend_from_slice(&buffer.bytes()[head * capacity as usize * row..][..held * row]);
+            bytes.resize(end, 0);
+        }
     }
-    Array::upload(&Tensor::new(buffer.dtype(), dims, bytes)?)
+    Array::upload(&Tensor::new(dtype, dims, bytes)?)
 }
 
 impl Update {
@@ -132,35 +142,46 @@ impl Update {
         &self.parcel
     }
 
-    /// Fills the present. A separate one also gets the earlier rows, and zeros after the new ones.
-    fn write(&self, past: Option<&[u8]>, present: &mut [u8]) {
-        let (parcel, heads) =
-            (self.parcel.view().expect("the stage exposed it"), self.past.shape[1] as usize);
-        let row = self.past.shape[3] as usize * self.past.dtype.size();
+    /// Lists the copies that fill one present. A separate one also gets the earlier rows, and zeros after the
+    /// new ones.
+    fn list_copies<'a>(
+        &self,
+        side: usize,
+        buffers: &'a mut Buffers,
+        parcel: &'a [u8],
+        copies: &mut Vec<bulk::Pair<'a>>,
+    ) {
+        let CallerCache { shape, dtype, .. } = &self.pasts[side];
+        let (heads, row) = (shape[1] as usize, shape[3] as usize * dtype.size());
         let [old, new, added] =
-            [self.past.shape[2], self.capacity, parcel.shape()[2]].map(|rows| rows as usize * row);
-        let all_heads = self.starts.len() * heads;
-        for head in 0..all_heads {
-            let start = self.starts[head / heads] as usize * row;
-            let target = &mut present[head * new..][..new];
-            let source = &parcel.bytes()[(self.position_in_parcel * all_heads + head) * added..];
-            target[start..][..added].copy_from_slice(&source[..added]);
-            if let Some(past) = past {
-                target[..start].copy_from_slice(&past[head * old..][..start]);
-                target[start + added..].fill(0);
+            [shape[2], self.capacity, self.parcel.shape()[2]].map(|rows| rows as usize * row);
+        let first_head = (2 * self.position_in_parcel + side) * shape[0] as usize * heads;
+        for (head, target) in buffers.memory.chunks_mut(new.max(1)).enumerate() {
+            let (earlier, later) = target.split_at_mut(self.starts[head / heads] as usize * row);
+            let (added_rows, spare) = later.split_at_mut(added);
+            copies.push((added_rows, &parcel[(first_head + head) * added..][..added]));
+            if let Some(past) = &buffers.past {
+                let source = &past[head * old..][..earlier.len()];
+                copies.push((earlier, source));
+                spare.fill(0);
             }
         }
     }
 }
 
 impl Program {
-    fn buffers<'a>(&self, caller: &'a mut dyn Caller, update: &Update) -> Result<super::CacheBuffers<'a>> {
-        let output = self.plan.slots[self.plan.inputs[update.past.input]].present.expect("it is a cache");
-        caller.cache_buffers(
-            update.past.input,
-            output,
-            &shape::splice(&update.past.shape, 2, &[update.capacity]),
-        )
+    /// Two for each update.
+    fn presents<'a>(&self, updates: impl Iterator<Item = &'a Update>) -> Result<Vec<Output>> {
+        let present = |(update, past): (&Update, &CallerCache)| {
+            let shape = shape::splice(&past.shape, 2, &[update.capacity]);
+            Ok(Output {
+                index: self.plan.slots[self.plan.inputs[past.input]].present.expect("it is a cache"),
+                bytes: shape::size(&shape)? as usize * past.dtype.size(),
+                shape,
+                past: Some(past.input),
+            })
+        };
+        updates.flat_map(|update| update.pasts.iter().map(move |past| (update, past))).map(present).collect()
     }
 
     /// The caller's promise covers shared buffers only, and which those are shows once the outputs exist.
@@ -169,10 +190,14 @@ impl Program {
         caller: &mut dyn Caller,
         updates: &[Update],
     ) -> Result<bool> {
-        for update in updates.iter().filter(|update| update.trusted_a_mirror) {
-            if self.buffers(caller, update)?.past.is_some() {
+        let presents = self.presents(updates.iter().filter(|update| update.trusted_a_mirror))?;
+        let mut rest = &presents[..];
+        while !rest.is_empty() {
+            let batch = caller.outputs(rest)?;
+            if batch.iter().any(|buffers| buffers.past.is_some()) {
                 return Ok(true);
             }
+            rest = &rest[batch.len()..];
         }
         Ok(false)
     }
@@ -183,15 +208,20 @@ impl Program {
         updates: Vec<Update>,
         own: &Mirrors,
     ) -> Result<()> {
-        let mut kept: Vec<(Range<usize>, Mirror)> = Vec::new();
-        for update in updates {
-            let buffers = self.buffers(caller, &update)?;
-            update.write(buffers.past.as_deref(), buffers.present);
-            let written = mirrors::addresses(buffers.present);
-            mirrors::forget(&written);
-            kept.extend(update.mirror.filter(|_| buffers.past.is_none()).map(|mirror| (written, mirror)));
-        }
-        own.keep(kept, memory::budget()?.usable() / MIRRORS_SHARE);
+        let parcels: Vec<_> =
+            updates.iter().map(|it| it.parcel.view().expect("the stage exposed it")).collect();
+        let sources: Vec<_> = parcels.iter().flat_map(|parcel| [parcel.bytes(); 2]).collect();
+        let shared = outputs::write(
+            caller,
+            &self.presents(updates.iter())?,
+            &sources,
+            |at, buffers, parcel, copies| updates[at / 2].list_copies(at % 2, buffers, parcel, copies),
+        )?;
+        drop(parcels);
+        let kept = updates.into_iter().zip(shared.chunks(2)).filter_map(|(update, buffers)| {
+            Some(([buffers[0].clone()?, buffers[1].clone()?], update.mirror?))
+        });
+        own.keep(kept.collect(), memory::budget()?.usable() / MIRRORS_SHARE);
         Ok(())
     }
 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::lowering::{CallerCache, Growth};
 use crate::mlx::Array;
@@ -13,8 +13,9 @@ use crate::mlx::Array;
 /// How many generators of one session can take turns without reading their caches back.
 const BUFFERS_FOR_EACH_CACHE: usize = 8;
 
+/// Of one layer's two buffers.
 pub struct Mirror {
-    pub of: CallerCache,
+    pub of: [CallerCache; 2],
     /// Evaluated. It may be shorter than the buffer, or longer.
     pub rows: Array,
     /// For each sequence, how many rows equal the buffer's.
@@ -25,8 +26,8 @@ pub struct Mirror {
 
 impl Mirror {
     /// A ragged batch attends past its shorter sequences' ends with a weight of 0, which a stale NaN survives.
-    pub fn serves(&self, past: &CallerCache, growth: &Growth) -> bool {
-        self.of == *past
+    pub fn serves(&self, pasts: [&CallerCache; 2], growth: &Growth) -> bool {
+        self.of.each_ref() == pasts
             && growth.held.iter().zip(&self.valid).all(|(held, valid)| held <= valid)
             && (!growth.is_ragged() || self.stays_clean(growth))
     }
@@ -37,10 +38,19 @@ impl Mirror {
 }
 
 struct Entry {
-    mirror: Mirror,
+    /// Shared with the other buffer's entry, and of no use once that is gone.
+    mirror: Arc<Mirror>,
+    /// 0 for the keys and 1 for the values.
+    side: usize,
     end: usize,
     owner: u64,
     last_run: u64,
+}
+
+impl Entry {
+    fn bytes(&self) -> usize {
+        self.mirror.rows.byte_size() / Arc::strong_count(&self.mirror)
+    }
 }
 
 /// By first address. No two overlap.
@@ -80,11 +90,7 @@ impl Mirrors {
     }
 
     pub fn bytes(&self) -> usize {
-        table()
-            .values()
-            .filter(|entry| entry.owner == self.owner)
-            .map(|entry| entry.mirror.rows.byte_size())
-            .sum()
+        table().values().filter(|entry| entry.owner == self.owner).map(Entry::bytes).sum()
     }
 
     pub fn clear(&self) {
@@ -92,25 +98,33 @@ impl Mirrors {
     }
 
     /// The run becomes the only holder, so MLX can write to it in place, and a failed run leaves none behind.
-    pub fn take(&self, buffer: &[u8]) -> Option<Mirror> {
-        table()
-            .remove(&addresses(buffer).start)
-            .filter(|entry| entry.owner == self.owner)
-            .map(|entry| entry.mirror)
+    pub fn take(&self, buffers: [&[u8]; 2]) -> Option<Mirror> {
+        let mut table = table();
+        let [keys, values] = buffers.map(|buffer| table.remove(&addresses(buffer).start));
+        let (keys, values) = keys.zip(values).filter(|(keys, _)| keys.owner == self.owner)?;
+        let are_one = Arc::ptr_eq(&keys.mirror, &values.mirror) && keys.side < values.side;
+        drop(values);
+        Arc::into_inner(keys.mirror).filter(|_| are_one)
     }
 
     /// Keeps one run's mirrors, whatever their size, and drops the least recently used ones until all
     /// programs' together fit the budget.
-    pub fn keep(&self, mirrors: Vec<(Range<usize>, Mirror)>, budget: usize) {
+    pub fn keep(&self, mirrors: Vec<([Range<usize>; 2], Mirror)>, budget: usize) {
         if mirrors.is_empty() {
             return;
         }
         let (mut table, now) = (table(), tick());
-        for (Range { start, end }, mirror) in mirrors {
-            table.insert(start, Entry { mirror, end, owner: self.owner, last_run: now });
+        for (buffers, mirror) in mirrors {
+            let mirror = Arc::new(mirror);
+            for (side, Range { start, end }) in buffers.into_iter().enumerate() {
+                table.insert(
+                    start,
+                    Entry { mirror: mirror.clone(), side, end, owner: self.owner, last_run: now },
+                );
+            }
         }
         loop {
-            let too_large = table.values().map(|entry| entry.mirror.rows.byte_size()).sum::<usize>() > budget;
+            let too_large = table.values().map(Entry::bytes).sum::<usize>() > budget;
             let too_many = table.values().filter(|entry| entry.owner == self.owner).count() > self.most;
             let can_go = |entry: &&Entry| {
                 entry.last_run != now && (too_large || (too_many && entry.owner == self.owner))

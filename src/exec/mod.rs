@@ -5,6 +5,7 @@ mod caches;
 mod control;
 mod load;
 mod mirrors;
+mod outputs;
 mod partition;
 mod repeats;
 mod signature;
@@ -12,15 +13,15 @@ mod stage;
 mod stretch;
 mod trace;
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use outputs::{Buffers, Output};
 pub use partition::Partition;
 
 use self::caches::Update;
 use crate::error::{Error, Result};
-use crate::ir::{DType, Tensor, TensorView};
+use crate::ir::{Tensor, TensorView};
 use crate::log::Log;
 use crate::lowering::{CallerCache, Value};
 use crate::memory::Account;
@@ -48,16 +49,8 @@ impl Settings {
 /// The memory of one run's inputs and outputs.
 pub trait Caller {
     fn inputs(&self) -> Result<Vec<TensorView<'_>>>;
-    /// Returns the memory that it filled. `declared` is the output's type in the model.
-    fn write_output(&mut self, index: usize, declared: DType, tensor: &TensorView) -> Result<&[u8]>;
-    /// `shape` is the output's. It may be asked for more than once.
-    fn cache_buffers(&mut self, input: usize, output: usize, shape: &[i64]) -> Result<CacheBuffers<'_>>;
-}
-
-pub struct CacheBuffers<'a> {
-    /// `None` if the caller bound one buffer to both.
-    pub past: Option<Cow<'a, [u8]>>,
-    pub present: &'a mut [u8],
+    /// The memory of the first outputs, as many as overlap no other and at least one. They may be asked for again.
+    fn outputs(&mut self, wanted: &[Output]) -> Result<Vec<Buffers<'_>>>;
 }
 
 /// What the caller gave to one run.
@@ -94,16 +87,7 @@ impl Partition {
             (outputs, updates) = program.compute(&constants, caller, None)?;
         }
         program.deliver_caches(caller, updates, mirrors)?;
-        for (index, (output, &slot)) in outputs.iter().zip(&program.plan.outputs).enumerate() {
-            if !matches!(output, Value::Caller(_)) {
-                with_view(output, settings.device, |view| {
-                    let declared = program.plan.slots[slot].dtype.unwrap_or(view.dtype());
-                    mirrors::forget(&mirrors::addresses(caller.write_output(index, declared, &view)?));
-                    Ok(())
-                })?;
-            }
-        }
-        Ok(())
+        program.deliver(caller, &outputs)
     }
 }
 
@@ -122,21 +106,22 @@ impl Program {
         let fed = Fed { inputs: caller.inputs()?, mirrors };
         // A mirror can be a view of an input, and outlives the run.
         let lends = self.plan.inputs.iter().all(|&slot| self.plan.slots[slot].present.is_none());
-        let (mut frame, mut loans) = (Frame::new(), Vec::new());
+        let (mut frame, mut for_device) = (Frame::new(), Vec::new());
         for (input, (tensor, &slot)) in fed.inputs.iter().zip(&self.plan.inputs).enumerate() {
-            let value = match &self.plan.slots[slot] {
-                info if info.present.is_some() => Value::Caller(
-                    CallerCache { input, dtype: tensor.dtype(), shape: tensor.shape().to_vec() }.into(),
-                ),
-                info if info.on_host => tensor.to_shared().into(),
-                _ if lends => {
-                    loans.push(Array::borrow(tensor)?);
-                    loans[loans.len() - 1].array.clone().into()
-                }
-                _ => Array::upload(tensor)?.into(),
-            };
-            frame.insert(slot, value);
+            let info = &self.plan.slots[slot];
+            if info.present.is_some() {
+                let cache = CallerCache { input, dtype: tensor.dtype(), shape: tensor.shape().to_vec() };
+                frame.insert(slot, Value::Caller(cache.into()));
+            } else if info.on_host {
+                frame.insert(slot, tensor.to_shared().into());
+            } else {
+                for_device.push((slot, tensor));
+            }
         }
+        let (slots, tensors): (Vec<_>, Vec<_>) = for_device.into_iter().unzip();
+        let mut loans = Array::borrow_all(&tensors, lends)?;
+        frame.extend(slots.into_iter().zip(loans.iter().map(|loan| loan.array.clone().into())));
+        loans.retain(Loan::is_in_place);
         let (outputs, updates) = self.run_stages(constants, frame, Some(&fed))?;
         Ok((self.detached(outputs, &loans)?, updates))
     }
@@ -234,20 +219,12 @@ fn make_readable(values: &mut [Value], device: Device) -> Result<()> {
     })
 }
 
-/// Gives `look` an evaluated value's elements.
-fn with_view<T>(value: &Value, device: Device, look: impl FnOnce(TensorView) -> Result<T>) -> Result<T> {
+fn read(value: &Value, device: Device) -> Result<Tensor> {
     let mut value = [value.clone()];
     make_readable(&mut value, device)?;
     match &value[0] {
-        Value::Device(array) => look(array.view().expect("a readable array has a view")),
-        other => {
-            let tensor =
-                other.host().ok_or_else(|| Error::Internal("a cache was read as a tensor".into()))?;
-            look(Tensor::new(tensor.dtype(), tensor.shape().to_vec(), tensor.bytes().into())?)
-        }
+        Value::Device(array) => array.view().map(|view| view.to_shared()),
+        other => other.host().cloned(),
     }
-}
-
-fn read(value: &Value, device: Device) -> Result<Tensor> {
-    with_view(value, device, |view| Ok(view.to_shared()))
+    .ok_or_else(|| Error::Internal("a cache was read as a tensor".into()))
 }

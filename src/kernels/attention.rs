@@ -48,7 +48,7 @@ impl AttentionGradient {
             Ok(sample.launch()?.into_iter().zip(sample.compose()?).collect())
         };
         let tiled = HEAD_SIZES.contains(&sizes.head) && HEAD_SIZES.contains(&sizes.value_head);
-        match tiled && trust::allows(format!("attention's gradient with {:?}", self.settings()), trial)? {
+        match tiled && trust::allows(&BY_QUERY, &self.settings(), trial)? {
             true => self.launch(),
             false => self.compose(),
         }

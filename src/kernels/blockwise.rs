@@ -23,7 +23,7 @@ pub fn quantize(x: &Array) -> Result<[Array; 2]> {
         let x = trust::sample(&[TRIAL_SIZE], x.dtype(), 0)?;
         Ok(launch_quantize(&x)?.into_iter().zip(compose_quantize(&x)?).collect())
     };
-    match !x.is_empty() && trust::allows(format!("{} of {}", QUANTIZE.name, x.dtype()), trial)? {
+    match !x.is_empty() && trust::allows(&QUANTIZE, &[("T", Setting::Type(x.dtype()))], trial)? {
         true => launch_quantize(x),
         false => compose_quantize(x),
     }
@@ -42,7 +42,7 @@ pub fn dequantize(q: &Array, scales: &Array) -> Result<Array> {
         let scales = trust::sample(&[blocks(&q)], F16, 1)?;
         Ok(vec![(launch_dequantize(&q, &scales)?, compose_dequantize(&q, &scales)?)])
     };
-    match !q.is_empty() && trust::allows(DEQUANTIZE.name.into(), trial)? {
+    match !q.is_empty() && trust::allows(&DEQUANTIZE, &[], trial)? {
         true => launch_dequantize(q, scales),
         false => compose_dequantize(q, scales),
     }

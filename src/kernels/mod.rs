@@ -2,13 +2,24 @@
 
 mod attention;
 mod blockwise;
+mod heads;
+mod residual;
+mod rotation;
 mod scan;
 mod trust;
 
 pub use attention::AttentionGradient;
 pub use blockwise::{BLOCK, dequantize, quantize};
+pub use heads::{NewTokens, Tables};
+pub use residual::add_and_normalize;
+pub use rotation::{Rotation, TURN};
 pub use scan::cumulative_sum;
 pub use trust::take_warnings;
+
+use std::cell::RefCell;
+use std::num::NonZeroUsize;
+
+use lru::LruCache;
 
 use crate::error::Result;
 use crate::ir::{DType, Tensor};
@@ -34,5 +45,11 @@ use kernel;
 
 /// Numbers that a kernel reads at run time, padded here so that the device need not.
 fn parameters<T: Into<crate::ir::Number> + Default + Copy>(dtype: DType, values: &[T]) -> Result<Array> {
-    Array::upload(&Tensor::vector(dtype, (0..8).map(|at| values.get(at).copied().unwrap_or_default())))
+    thread_local! {
+        static RECENT: RefCell<LruCache<Tensor, Array>> = RefCell::new(LruCache::new(NonZeroUsize::new(64).unwrap()));
+    }
+    let numbers = Tensor::vector(dtype, (0..8).map(|at| values.get(at).copied().unwrap_or_default()));
+    RECENT.with_borrow_mut(|recent| {
+        recent.try_get_or_insert(numbers.clone(), || Array::upload(&numbers)?.to_resident()).cloned()
+    })
 }

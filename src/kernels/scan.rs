@@ -58,7 +58,7 @@ pub fn cumulative_sum(x: &Array, axis: usize, reverse: bool, inclusive: bool) ->
             |reverse| Ok((strategy.scan(&x, reverse, reverse)?, x.cumulative_sum(1, reverse, reverse)?));
         [false, true].into_iter().map(both).collect()
     };
-    if !trust::allows(format!("{} of {stored}", strategy.kernel.name), trial)? {
+    if !trust::allows(&strategy.kernel, &[("T", Setting::Type(stored))], trial)? {
         return x.cumulative_sum(axis, reverse, inclusive);
     }
     let same_bits = |it: Array, to: DType| if it.dtype() == to { Ok(it) } else { it.bit_cast(to) };

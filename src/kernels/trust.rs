@@ -6,10 +6,12 @@ use std::collections::HashMap;
 
 use crate::error::{Result, ensure};
 use crate::ir::{DType, Number, Tensor};
-use crate::mlx::{self, Array};
+use crate::mlx::{self, Array, Kernel, Setting};
+
+type Variant = (&'static str, Vec<Setting>);
 
 thread_local! {
-    static VERDICTS: RefCell<HashMap<String, bool>> = RefCell::default();
+    static VERDICTS: RefCell<HashMap<Variant, bool>> = RefCell::default();
     static WARNINGS: RefCell<Vec<String>> = RefCell::default();
 }
 
@@ -19,10 +21,15 @@ pub fn take_warnings() -> Vec<String> {
 }
 
 /// Whether to launch the kernel. `trial` returns pairs of its results and the composed form's.
-pub fn allows(variant: String, trial: impl FnOnce() -> Result<Vec<(Array, Array)>>) -> Result<bool> {
+pub fn allows(
+    kernel: &Kernel,
+    settings: &[(&str, Setting)],
+    trial: impl FnOnce() -> Result<Vec<(Array, Array)>>,
+) -> Result<bool> {
     if !mlx::runs_custom_kernels()? {
         return Ok(false);
     }
+    let variant = (kernel.name, settings.iter().map(|it| it.1).collect());
     if let Some(verdict) = VERDICTS.with_borrow(|verdicts| verdicts.get(&variant).copied()) {
         return Ok(verdict);
     }
@@ -32,7 +39,8 @@ pub fn allows(variant: String, trial: impl FnOnce() -> Result<Vec<(Array, Array)
     mlx::replace_launch_count(launches);
     if let Err(cause) = &verdict {
         let warning = format!(
-            "the kernel for {variant} failed its first-use check, so a slower form runs; please report this: {cause}"
+            "the kernel {} with {settings:?} failed its first-use check, so a slower form runs; please report this: {cause}",
+            kernel.name
         );
         WARNINGS.with_borrow_mut(|warnings| warnings.push(warning));
     }

@@ -1,8 +1,11 @@
-//! A decoder's cache, `[B, H, capacity, D]`, and how one step lengthens it.
+//! A decoder's keys and values, each `[B, H, capacity, D]`, and how one step lengthens them.
+//!
+//! On the device they are one array of `2 B` sequences, the keys first, so that one kernel appends to both.
 
 use super::{Context, In, Value};
 use crate::error::{Error, Result};
-use crate::ir::{DType, shape};
+use crate::ir::DType;
+use crate::ir::shape::{self, Span};
 use crate::mlx::Array;
 
 /// Stands for a cache that stays in the caller's memory.
@@ -16,8 +19,8 @@ pub struct CallerCache {
 
 /// What the executor does for such caches.
 pub trait CallerCaches {
-    /// Returns at least `growth.end()` rows, and has the new ones written to the caller's present.
-    fn extend(&self, past: &CallerCache, new: &Array, growth: &Growth) -> Result<Array>;
+    /// Returns at least `growth.end()` rows, and has the new ones written to the caller's presents.
+    fn extend(&self, pasts: [&CallerCache; 2], new: &Array, growth: &Growth) -> Result<Array>;
 }
 
 /// One step. Each list has an entry for each sequence of the batch.
@@ -33,6 +36,10 @@ pub struct Growth {
 }
 
 impl Growth {
+    fn for_keys_and_values(&self) -> Self {
+        Self { held: self.held.repeat(2), dropped: self.dropped.repeat(2), ..*self }
+    }
+
     pub fn most_held(&self) -> i64 {
         self.held.iter().copied().max().unwrap_or(0)
     }
@@ -80,10 +87,9 @@ impl Growth {
     }
 
     /// The held and new rows, with zeros after each shorter sequence.
-    fn joined(&self, past: &Array, new: &Array) -> Result<Array> {
-        let earlier = past.narrow(2, 0, self.most_held())?;
+    fn joined(&self, earlier: &Array, new: &Array) -> Result<Array> {
         if !self.is_ragged() {
-            return Array::concat(&[earlier, new.clone()], 2);
+            return Array::concat(&[earlier.clone(), new.clone()], 2);
         }
         let held = Array::vector(DType::I32, self.held.iter().copied())?.along(0, 4)?;
         let valid = Array::iota(self.most_held(), DType::I32)?.along(2, 4)?.lt(held)?;
@@ -91,25 +97,49 @@ impl Growth {
     }
 }
 
+/// The first `length` rows of the keys and of the values.
+fn apart(rows: &Array, length: i64) -> Result<[Array; 2]> {
+    let [both, heads, _, width] = shape::dims(rows.shape(), "the cache")?;
+    let half = |first| {
+        rows.slice(&[(first, both / 2), (0, heads), (0, length), (0, width)].map(|it| Span::new(it.0, it.1)))
+    };
+    Ok([half(0)?, half(both / 2)?])
+}
+
 impl Context<'_> {
-    /// Returns the `growth.end()` rows to attend to, and the present. `past` is from `Reader::past`.
-    pub fn extend_cache(&self, past: Option<In>, new: &Array, growth: &Growth) -> Result<(Array, Value)> {
-        if let Some(past) = past {
-            let [_, _, length, _] = shape::dims(&self.shape(past), "the past")?;
-            shape::expect(&self.shape(past), &shape::splice(new.shape(), 2, &[length]), "the past")?;
+    /// Returns the `growth.end()` keys and values to attend to, and the presents. `pasts` are from `Reader::past`,
+    /// and `new` is `[2 B, H, added, D]`.
+    pub fn extend_cache(
+        &self,
+        pasts: Option<[In; 2]>,
+        new: &Array,
+        growth: &Growth,
+    ) -> Result<([Array; 2], [Value; 2])> {
+        let ([both, heads, _, width], growth) =
+            (shape::dims(new.shape(), "the new rows")?, &growth.for_keys_and_values());
+        if let Some([keys, values]) = pasts {
+            let [_, _, length, _] = shape::dims(&self.shape(keys), "the past")?;
+            shape::expect(&self.shape(keys), &[both / 2, heads, length, width], "the past")?;
+            shape::expect(&self.shape(values), &self.shape(keys), "past_value")?;
         }
-        let rows = match past.map(|past| self.value(past)) {
-            Some(Value::Caller(past)) => {
+        let rows = match pasts.map(|pasts| pasts.map(|past| self.value(past))) {
+            Some([Value::Caller(keys), Value::Caller(values)]) => {
                 let direct =
                     self.direct.ok_or_else(|| Error::Internal("a cache is in a compiled graph".into()))?;
-                let rows = direct.caches.extend(past, new, growth)?.narrow(2, 0, growth.end())?;
-                let shape = shape::splice(&past.shape, 2, &[growth.capacity]);
-                return Ok((rows, Value::Caller(CallerCache { shape, ..**past }.into())));
+                let rows = direct.caches.extend([keys, values], new, growth)?;
+                let shape = || shape::splice(&keys.shape, 2, &[growth.capacity]);
+                let presents =
+                    [keys, values].map(|past| Value::Caller(CallerCache { shape: shape(), ..**past }.into()));
+                return Ok((apart(&rows, growth.end())?, presents));
             }
-            Some(past) => growth.joined(&past.to_array()?, new)?,
+            Some(pasts) => {
+                let [keys, values] = pasts.map(|past| past.to_array()?.narrow(2, 0, growth.most_held()));
+                growth.joined(&Array::concat(&[keys?, values?], 0)?, new)?
+            }
             None => new.clone(),
         };
         let kept = growth.without_dropped(&rows)?;
-        Ok((rows, kept.pad_axis(2, (0, growth.capacity - kept.shape()[2]), 0)?.into()))
+        let presents = apart(&kept.pad_axis(2, (0, growth.capacity - kept.shape()[2]), 0)?, growth.capacity)?;
+        Ok((apart(&rows, growth.end())?, presents.map(Value::from)))
     }
 }

@@ -27,6 +27,11 @@ pub struct Loan<'a> {
 }
 
 impl Loan<'_> {
+    /// Otherwise the array is a copy, and the loan need not be held.
+    pub fn is_in_place(&self) -> bool {
+        !self.bytes.is_empty()
+    }
+
     /// Whether these elements lie in the borrowed memory.
     pub fn backs(&self, view: &TensorView) -> bool {
         self.bytes.as_ptr_range().contains(&view.bytes().as_ptr())
@@ -146,21 +151,47 @@ impl Array {
         Self::copy_of(tensor.bytes(), tensor.shape(), tensor.dtype())
     }
 
-    /// As `upload`, but Metal reads a large, page-aligned tensor where it lies. Other back ends copy it.
+    /// As `upload`, with the copying of all of them shared among threads.
+    fn upload_all(tensors: &[&TensorView]) -> Result<Vec<Self>> {
+        let (mut arrays, mut copies) = (Vec::new(), Vec::new());
+        for tensor in tensors {
+            guard::shape(tensor.shape())?;
+            // SAFETY: the arrays outlive the copies, and are only returned after them.
+            arrays.push(unsafe {
+                Self::to_be_filled(tensor.bytes(), tensor.shape(), tensor.dtype(), &mut copies)
+            }?);
+        }
+        bulk::copy(copies);
+        Ok(arrays)
+    }
+
+    /// Uploads a run's inputs. With `in_place`, Metal reads large, page-aligned ones where they lie.
     ///
-    /// The loan must be held until all that reads it is evaluated, or MLX may write a result over the
+    /// A loan must be held until all that reads it is evaluated, or MLX may write a result over the
     /// tensor. Results that `Loan::backs` must be copied before the loan ends.
-    pub fn borrow<'a>(tensor: &'a TensorView) -> Result<Loan<'a>> {
+    pub fn borrow_all<'a>(tensors: &[&'a TensorView], in_place: bool) -> Result<Vec<Loan<'a>>> {
         /// The size of Metal's pages.
         const PAGE: usize = 16 << 10;
         /// Below this a copy is cheaper than mapping pages for the GPU is likely to be.
         const LEAST: usize = 16 * PAGE;
+
+        let stays = |it: &TensorView| {
+            in_place && it.bytes().len() >= LEAST && it.bytes().as_ptr().addr().is_multiple_of(PAGE)
+        };
+        let moving: Vec<_> = tensors.iter().copied().filter(|it| !stays(it)).collect();
+        let mut copies = Self::upload_all(&moving)?.into_iter();
+        let loan = |&tensor: &&'a TensorView| match stays(tensor) {
+            true => Self::wrap(tensor),
+            false => Ok(Loan { array: copies.next().expect("one for each"), bytes: &[] }),
+        };
+        tensors.iter().map(loan).collect()
+    }
+
+    /// Other back ends than Metal copy it.
+    fn wrap<'a>(tensor: &'a TensorView) -> Result<Loan<'a>> {
         extern "C" fn not_ours_to_free(_: *mut c_void) {}
 
         let bytes = tensor.bytes();
-        if bytes.len() < LEAST || !bytes.as_ptr().addr().is_multiple_of(PAGE) {
-            return Ok(Loan { array: Self::upload(tensor)?, bytes: &[] });
-        }
         guard::shape(tensor.shape())?;
         let (dims, rank, dtype) =
             (ints(tensor.shape())?, int(tensor.shape().len())?, mlx_dtype(tensor.dtype()));
@@ -178,12 +209,30 @@ impl Array {
     }
 
     fn copy_of(bytes: &[u8], shape: &[i64], dtype: DType) -> Result<Self> {
+        let mut copies = Vec::new();
+        // SAFETY: the array outlives the copy, and is only returned after it.
+        let array = unsafe { Self::to_be_filled(bytes, shape, dtype, &mut copies) }?;
+        bulk::copy(copies);
+        Ok(array)
+    }
+
+    /// A small array is filled at once. For a large one, the copy is added to the list.
+    ///
+    /// # Safety
+    /// The array must live, unused, until the list's copies are made or dropped.
+    unsafe fn to_be_filled<'a>(
+        bytes: &'a [u8],
+        shape: &[i64],
+        dtype: DType,
+        copies: &mut Vec<bulk::Pair<'a>>,
+    ) -> Result<Self> {
+        const SMALL: usize = 64 << 10;
         let (dims, rank) = (ints(shape)?, int(shape.len())?);
         // SAFETY: callers pass as many bytes as the shape and type need, and MLX copies them.
         let new = |rank| unsafe {
             sys::mlx_array_new_data(bytes.as_ptr().cast(), dims.as_ptr(), rank, mlx_dtype(dtype))
         };
-        if bytes.len() <= bulk::SHARE {
+        if bytes.len() <= SMALL {
             // SAFETY: the handle is new.
             return unsafe { Self::adopt(new(rank)) };
         }
@@ -192,9 +241,9 @@ impl Array {
         unsafe {
             let allocated = check(ort_mlx_reallocate(scalar.ctx, dims.as_ptr(), rank, &mut data));
             let array = Self::adopt(scalar);
-            allocated?;
-            bulk::copy(std::slice::from_raw_parts_mut(data, bytes.len()), bytes);
-            array
+            let array = allocated.and(array)?;
+            copies.push((std::slice::from_raw_parts_mut(data, bytes.len()), bytes));
+            Ok(array)
         }
     }
 
@@ -257,7 +306,7 @@ impl Array {
     /// The same elements, evaluated, in the memory that the device reads fastest. On CUDA an upload lies in
     /// pages that move to the host whenever it touches a neighbour. Elsewhere there is only one memory.
     pub fn to_resident(&self) -> Result<Self> {
-        if device::selected()?.backend != device::Backend::Cuda || self.dtype() == DType::F64 {
+        if !device::has_own_memory()? || self.dtype() == DType::F64 {
             return Ok(self.clone());
         }
         let copy = self.or_else(&Self::scalar(true, DType::Bool)?, self)?;

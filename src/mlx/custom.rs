@@ -1,12 +1,16 @@
 //! Runs Metal text of our own: on Metal, and behind a header on CUDA.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use lru::LruCache;
 
 use super::call::{ArrayList, check, int, ints, mlx_dtype};
 use super::device::{self, Backend};
-use super::{Array, guard, sys};
+use super::{Array, Tape, guard, sys};
 use crate::error::{Error, Result};
 use crate::ir::DType;
 
@@ -24,7 +28,7 @@ pub struct Kernel {
 }
 
 /// A template argument. Each new set of them is compiled anew, so lengths do not belong here.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Setting {
     Type(DType),
     Int(u16),
@@ -39,7 +43,14 @@ pub struct Launch<'a> {
     pub threadgroups: i64,
 }
 
+/// All that decides a launch's primitive: the kernel, its settings, the types and shapes, and the grid.
+type Signature = (&'static str, Vec<Setting>, Vec<(DType, Vec<i64>)>, i64);
+
+const KEPT_LAUNCHES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+
 thread_local! {
+    /// MLX writes a kernel's source anew for each call, which takes longer than a small kernel runs.
+    static RECENT: RefCell<LruCache<Signature, Tape>> = RefCell::new(LruCache::new(KEPT_LAUNCHES));
     static LAUNCHES: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -65,8 +76,12 @@ impl Kernel {
         };
         let inputs = launch.inputs.iter().map(padded).collect::<Result<Vec<_>>>()?;
         let outputs = match device::selected()?.backend {
-            Backend::Metal => on_metal(self, launch, &inputs, "#include <metal_stdlib>\n"),
-            Backend::Cuda => on_cuda(self, launch, &inputs, include_str!("../../kernels/cuda/metal.h")),
+            Backend::Metal => {
+                self.recorded(launch, &inputs, |it| on_metal(self, launch, it, "#include <metal_stdlib>\n"))
+            }
+            Backend::Cuda => self.recorded(launch, &inputs, |it| {
+                on_cuda(self, launch, it, include_str!("../../kernels/cuda/metal.h"))
+            }),
             #[cfg(debug_assertions)]
             Backend::Cpu => super::host_run::launch(self, launch, &inputs),
             #[cfg(not(debug_assertions))]
@@ -74,6 +89,21 @@ impl Kernel {
         }?;
         LAUNCHES.set(LAUNCHES.get() + 1);
         outputs.try_into().map_err(|_| Error::Internal(format!("{} made other than {N} outputs", self.name)))
+    }
+
+    fn recorded(
+        &self,
+        launch: &Launch,
+        inputs: &[Array],
+        build: impl FnOnce(&ArrayList) -> Result<ArrayList>,
+    ) -> Result<Vec<Array>> {
+        let outputs = launch.outputs.iter().map(|&(_, dims, dtype)| (dtype, dims.to_vec()));
+        let arrays = inputs.iter().map(|it| (it.dtype(), it.shape().to_vec())).chain(outputs).collect();
+        let signature =
+            (self.name, launch.settings.iter().map(|it| it.1).collect(), arrays, launch.threadgroups);
+        RECENT.with_borrow_mut(|recent| {
+            recent.try_get_or_insert(signature, || Tape::of(inputs, &Arc::default(), build))?.replay(inputs)
+        })
     }
 }
 
@@ -103,7 +133,7 @@ impl Drop for Names {
 macro_rules! launcher {
     ($name:ident, $new:ident($last:expr), $apply:ident, $free:ident, $config:ident, $free_config:ident,
      $output:ident, $grid:ident, $group:ident, $dtype:ident, $int:ident, $bool:ident) => {
-        fn $name(kernel: &Kernel, launch: &Launch, inputs: &[Array], prelude: &str) -> Result<Vec<Array>> {
+        fn $name(kernel: &Kernel, launch: &Launch, inputs: &ArrayList, prelude: &str) -> Result<ArrayList> {
             // CUDA finds compiled kernels on disk by name alone.
             let mut version = DefaultHasher::new();
             (prelude, kernel.header, kernel.body).hash(&mut version);
@@ -113,8 +143,7 @@ macro_rules! launcher {
                 Names::new(launch.inputs.iter().map(|it| it.0)),
                 Names::new(launch.outputs.iter().map(|it| it.0)),
             );
-            let (inputs, mut outputs, stream) =
-                (ArrayList::new(inputs), ArrayList::unset(), device::selected()?.stream);
+            let (mut outputs, stream) = (ArrayList::unset(), device::selected()?.stream);
             // SAFETY: every argument outlives its call, mlx-c copies what it keeps and reports unset handles,
             // and the two handles made here are freed once, whatever the result.
             unsafe {
@@ -149,7 +178,7 @@ macro_rules! launcher {
                 sys::$free(function);
                 result?;
             }
-            outputs.to_vec()
+            Ok(outputs)
         }
     };
 }

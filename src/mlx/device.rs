@@ -63,6 +63,11 @@ pub fn recommended_memory() -> Result<usize> {
     })
 }
 
+/// Whether the selected device's memory is apart from the host's.
+pub fn has_own_memory() -> Result<bool> {
+    Ok(selected()?.backend == Backend::Cuda)
+}
+
 /// Those that this thread has used.
 pub(super) fn streams() -> Vec<sys::mlx_stream> {
     TARGETS.with(|targets| targets.iter().filter_map(|target| Some(target.get()?.stream)).collect())

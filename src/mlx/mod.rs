@@ -42,7 +42,7 @@ pub use attention::{Mask, take_attention_counts};
 pub use compile::Formula;
 pub use convolution::Convolution;
 pub use custom::{Kernel, Launch, Setting, THREADS, replace_launch_count, runs_custom_kernels};
-pub use device::{Device, has_gpu, open, recommended_memory};
+pub use device::{Device, has_gpu, has_own_memory, open, recommended_memory};
 pub use elementwise::Operand;
 pub use indexing::Combine;
 pub use memory::{Layout, active_memory, limit_spare_memory, release_spare_memory, spare_memory, with_peak};

@@ -53,10 +53,20 @@ impl Tape {
         group: &Arc<Precomputed>,
         trace: &mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>,
     ) -> Result<Self> {
-        let (placeholders, compiled) = (ArrayList::new(like), Compiled::new());
+        let compiled = Compiled::new();
+        Self::of(like, group, |placeholders| compiled.call(placeholders, fuse, trace))
+    }
+
+    /// Records the graph as `build` makes it from placeholders.
+    pub(super) fn of(
+        like: &[Array],
+        group: &Arc<Precomputed>,
+        build: impl FnOnce(&ArrayList) -> Result<ArrayList>,
+    ) -> Result<Self> {
+        let placeholders = ArrayList::new(like);
         // SAFETY: the list is live, and ours alone.
         check(unsafe { ort_mlx_make_placeholders(placeholders.context()?) })?;
-        let outputs = compiled.call(&placeholders, fuse, trace)?;
+        let outputs = build(&placeholders)?;
         let (mut raw, mut bytes) = (std::ptr::null_mut(), 0);
         let allowance = Precomputed::LIMIT.saturating_sub(group.bytes());
         // SAFETY: both lists are live, and the out-parameters outlive the call.

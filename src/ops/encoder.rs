@@ -5,6 +5,7 @@ use super::norm::{Norm, normalize_groups, per_channel};
 use super::{Op, microsoft};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
+use crate::kernels;
 use crate::lowering::{Context, In, Lowering, Reader, Value};
 use crate::mlx::Array;
 
@@ -50,6 +51,12 @@ fn skip_norm(node: &mut Reader, centred: bool) -> Result<Lowering, Decline> {
             "skip has shape {:?}, which does not fit the input's {dims:?}",
             cx.shape(skip)
         );
+        if with_sum && !(centred || with_statistics) && bias.is_none() && x.dtype != DType::F64 {
+            shape::expect(&cx.shape(scale), &dims[dims.len() - 1..], "gamma")?;
+            let [sum, y] =
+                kernels::add_and_normalize(&cx.array(x)?, &cx.array(skip)?, &cx.array(scale)?, norm.epsilon)?;
+            return Ok([y.clone(), y.clone(), y, sum]);
+        }
         // A sum of two that is rounded at once needs no wider type.
         let wide = if with_sum && bias.is_none() { x.dtype } else { x.dtype.widened() };
         let mut sum = cx.array(x)?.cast(wide)?.add(cx.array(skip)?.cast(wide)?)?;

@@ -1,14 +1,14 @@
 //! The inputs and outputs of one run of a partition.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use super::api::get;
 use super::{Api, sys, value};
-use crate::bulk;
 use crate::error::{Error, Result};
-use crate::exec::{CacheBuffers, Caller};
-use crate::ir::{DType, TensorView, shape};
+use crate::exec::{Buffers, Caller, Output};
+use crate::ir::TensorView;
 
 pub struct KernelContext<'a> {
     api: Api,
@@ -62,28 +62,33 @@ impl Caller for KernelContext<'_> {
         }
     }
 
-    fn write_output(&mut self, index: usize, declared: DType, tensor: &TensorView) -> Result<&[u8]> {
-        let packed = (declared.bits() == 4).then(|| value::pack(tensor.bytes()));
-        let bytes = packed.as_deref().unwrap_or(tensor.bytes());
-        let target = self.output(index, tensor.shape(), bytes.len())?.as_ptr();
-        // SAFETY: the copy is as long as the output, and its source is our own memory.
-        let target = unsafe { std::slice::from_raw_parts_mut(target, bytes.len()) };
-        bulk::copy(target, bytes);
-        Ok(target)
-    }
-
-    fn cache_buffers(&mut self, input: usize, output: usize, dims: &[i64]) -> Result<CacheBuffers<'_>> {
-        // SAFETY: below, it is dropped or copied if it overlaps the output.
-        let past = unsafe { self.input(input) }?;
-        let length = shape::size(dims)? as usize * past.dtype().size();
-        let present = self.output(output, dims, length)?.as_ptr();
-        let (old, new) = (past.bytes().as_ptr_range(), present.cast_const()..present.wrapping_add(length));
-        let past = match past.into_bytes() {
-            _ if old == new => None,
-            bytes if old.start < new.end && new.start < old.end => Some(bytes.into_owned().into()),
-            bytes => Some(bytes),
-        };
-        // SAFETY: the output has this length, and `self` stays borrowed, so nothing else of ours points into it.
-        Ok(CacheBuffers { past, present: unsafe { std::slice::from_raw_parts_mut(present, length) } })
+    fn outputs(&mut self, wanted: &[Output]) -> Result<Vec<Buffers<'_>>> {
+        /// Each is compared with all before it.
+        const MOST: usize = 256;
+        let overlap = |a: &Range<*const u8>, b: &Range<*const u8>| a.start < b.end && b.start < a.end;
+        let (mut found, mut taken) = (Vec::new(), Vec::new());
+        for output in wanted.iter().take(MOST) {
+            let memory = self.output(output.index, &output.shape, output.bytes)?.as_ptr();
+            // SAFETY: below, it is dropped or copied if it overlaps an output that we hand out.
+            let past = output.past.map(|input| unsafe { self.input(input) }).transpose()?;
+            let written = memory.cast_const()..memory.wrapping_add(output.bytes);
+            let read = past.as_ref().map_or(written.clone(), |past| past.bytes().as_ptr_range());
+            if taken.iter().any(|(earlier_read, earlier_written)| {
+                overlap(&written, earlier_written)
+                    || overlap(&written, earlier_read)
+                    || overlap(&read, earlier_written)
+            }) {
+                break;
+            }
+            let past = past.filter(|_| read != written).map(|past| match overlap(&read, &written) {
+                true => past.into_bytes().into_owned().into(),
+                false => past.into_bytes(),
+            });
+            taken.push((read, written));
+            // SAFETY: the output has this length, and `self` stays borrowed, so nothing else of ours points into it.
+            let memory = unsafe { std::slice::from_raw_parts_mut(memory, output.bytes) };
+            found.push(Buffers { past, memory });
+        }
+        Ok(found)
     }
 }

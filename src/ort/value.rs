@@ -45,10 +45,6 @@ fn unpack(dtype: DType, packed: &[u8], count: usize) -> Vec<u8> {
     packed.iter().flat_map(|&byte| [extend(byte << 4), extend(byte)]).take(count).collect()
 }
 
-pub(super) fn pack(nibbles: &[u8]) -> Vec<u8> {
-    nibbles.chunks(2).map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4)).collect()
-}
-
 type Described = (ValueType, Option<Vec<Option<i64>>>);
 
 /// The type and, for a tensor, what is known of its shape.

@@ -66,7 +66,7 @@ pub fn mark_direct_steps(graph: &Graph, slots: &[SlotInfo], steps: &mut [Step]) 
     }
 }
 
-/// A cache stays in the caller's memory if only its own step needs the elements of its past and present.
+/// A step's caches stay in the caller's memory if no other step needs the elements of their pasts and presents.
 pub fn mark_caller_caches(graph: &Graph, slots: &mut [SlotInfo], steps: &[Step]) {
     let (mut uses, mut measured) = (vec![0; slots.len()], vec![false; slots.len()]);
     graph.outputs.iter().for_each(|&slot| uses[slot] += 1);
@@ -77,14 +77,20 @@ pub fn mark_caller_caches(graph: &Graph, slots: &mut [SlotInfo], steps: &[Step])
         }
     }
     for step in steps {
-        for &(past, usage) in &step.operands {
-            if let Usage::Past { present } = usage
-                && let Some(&Some(present)) = step.outputs.get(present)
-                && graph.inputs.contains(&past)
-                && (uses[past], uses[present], measured[present]) == (1, 1, false)
-            {
-                slots[past].present = graph.outputs.iter().position(|&output| output == present);
-            }
+        let cache = |&(past, usage): &(Slot, Usage)| {
+            let Usage::Past { present } = usage else { return None };
+            let present = step.outputs.get(present).copied().flatten().filter(|&present| {
+                graph.inputs.contains(&past)
+                    && (uses[past], uses[present], measured[present]) == (1, 1, false)
+            });
+            Some(
+                graph.outputs.iter().position(|&output| Some(output) == present).map(|output| (past, output)),
+            )
+        };
+        for (past, output) in
+            step.operands.iter().filter_map(cache).collect::<Option<Vec<_>>>().unwrap_or_default()
+        {
+            slots[past].present = Some(output);
         }
     }
 }

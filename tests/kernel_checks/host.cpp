@@ -154,6 +154,7 @@ void threadgroup_barrier(metal::mem_flags) { pause(AT_BARRIER); }
 namespace metal {
 
 float exp(float x) { return std::exp(x); }
+float sqrt(float x) { return std::sqrt(x); }
 float fabs(float x) { return std::fabs(x); }
 float round(float x) { return std::round(x); }
 float fmax(float a, float b) { return std::fmax(a, b); }

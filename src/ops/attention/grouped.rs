@@ -1,18 +1,17 @@
 //! `com.microsoft`'s `GroupQueryAttention`: causal attention with a cache, and a length for each row.
 
-use super::core::{Attention, merge_heads, split_heads};
-
+use super::core::{Attention, merge_heads};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
+use crate::kernels::{NewTokens, Tables};
 use crate::lowering::{Bounds, Context, Growth, HostIn, In, Lowering, Reader, Value};
 use crate::mlx::Array;
-use crate::ops::rotary::Rotation;
 
 struct Grouped {
     query: In,
     /// Without them, the query holds all three.
-    key_and_value: Option<(In, In)>,
-    past: Option<(In, In)>,
+    key_and_value: Option<[In; 2]>,
+    past: Option<[In; 2]>,
     /// For each row, the position of its last token.
     last_positions: HostIn,
     total: HostIn,
@@ -42,20 +41,6 @@ struct Step {
     earlier: Vec<i64>,
     first_prompt: bool,
     growth: Growth,
-}
-
-/// The new tokens, in heads.
-enum NewHeads {
-    /// Queries, keys and values, one after another. Left so, one kernel rotates the first two.
-    Packed(Array),
-    Separate(Array, Array, Array),
-}
-
-impl NewHeads {
-    fn shape(&self) -> &[i64] {
-        let (Self::Packed(first) | Self::Separate(first, ..)) = self;
-        first.shape()
-    }
 }
 
 fn has_both(node: &Reader, first: usize) -> Result<bool, Decline> {
@@ -90,12 +75,12 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
     let grouped = Grouped {
         query,
         key_and_value: if has_both(node, 1)? {
-            Some((node.input_like(1, query)?, node.input_like(2, query)?))
+            Some([node.input_like(1, query)?, node.input_like(2, query)?])
         } else {
             None
         },
         past: if has_both(node, 3)? {
-            Some((node.past(3, 1, query)?, node.past(4, 2, query)?))
+            Some([node.past(3, 1, query)?, node.past(4, 2, query)?])
         } else {
             None
         },
@@ -125,23 +110,21 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
 
 impl Grouped {
     fn run(&self, cx: &mut Context) -> Result<[Value; 3]> {
-        let heads = self.new_heads(cx)?;
-        let step = self.step(cx, heads.shape())?;
-        let rotation = self.rotary.as_ref().map(|rotary| rotary.for_step(cx, &step)).transpose()?;
-        let rotated =
-            |x: Array| rotation.as_ref().map_or(Ok(x.clone()), |it| it.apply(&x, cx.fuses_formulas()));
-        let (queries, keys, values) = match heads {
-            NewHeads::Separate(queries, keys, values) => (rotated(queries)?, rotated(keys)?, values),
-            NewHeads::Packed(all) => {
-                let turned = rotated(all.narrow(1, 0, self.heads + self.key_heads)?)?;
-                let values = all.narrow(1, self.heads + self.key_heads, self.key_heads)?;
-                (turned.narrow(1, 0, self.heads)?, turned.narrow(1, self.heads, self.key_heads)?, values)
-            }
+        let mut tokens = NewTokens {
+            query: cx.array(self.query)?,
+            key_and_value: match self.key_and_value {
+                Some([key, value]) => Some([cx.array(key)?, cx.array(value)?]),
+                None => None,
+            },
+            heads: self.heads,
+            key_heads: self.key_heads,
+            tables: None,
         };
-        let (past_keys, past_values) = self.past.unzip();
-        let (keys, present_keys) = cx.extend_cache(past_keys, &keys, &step.growth)?;
-        let (values, present_values) = cx.extend_cache(past_values, &values, &step.growth)?;
-        let y = self.attend(cx, &step.growth, queries, [keys, values])?;
+        let step = self.step(cx, tokens.query_shape()?)?;
+        tokens.tables = self.rotary.as_ref().map(|rotary| rotary.for_step(cx, &step)).transpose()?;
+        let [queries, rows] = tokens.lay_out()?;
+        let (cached, [present_keys, present_values]) = cx.extend_cache(self.past, &rows, &step.growth)?;
+        let y = self.attend(cx, &step.growth, queries, cached)?;
         Ok([merge_heads(&y)?.into(), present_keys, present_values])
     }
 
@@ -177,23 +160,8 @@ impl Grouped {
         attention.run()
     }
 
-    fn new_heads(&self, cx: &Context) -> Result<NewHeads> {
-        let Some((key, value)) = self.key_and_value else {
-            let count = self.heads + 2 * self.key_heads;
-            return split_heads(&cx.array(self.query)?, count, "the packed query").map(NewHeads::Packed);
-        };
-        let queries = split_heads(&cx.array(self.query)?, self.heads, "the query")?;
-        let shared = |input, what| {
-            let heads = split_heads(&cx.array(input)?, self.key_heads, what)?;
-            shape::expect(heads.shape(), &shape::splice(queries.shape(), 1, &[self.key_heads]), what)
-                .map(|()| heads)
-        };
-        let (keys, values) = (shared(key, "the key, in heads,")?, shared(value, "the value, in heads,")?);
-        Ok(NewHeads::Separate(queries, keys, values))
-    }
-
-    fn step(&self, cx: &Context, heads: &[i64]) -> Result<Step> {
-        let ([batch, _, added, _], total) = (shape::dims(heads, "the query")?, cx.int(self.total)?);
+    fn step(&self, cx: &Context, [batch, _, added, _]: [i64; 4]) -> Result<Step> {
+        let total = cx.int(self.total)?;
         ensure!(
             added > 0 && total >= added,
             "total_sequence_length is {total} with {added} new tokens, expected at least as many, and 1 or more"
@@ -211,10 +179,7 @@ impl Grouped {
         let earlier: Vec<_> =
             last.ints().iter().map(|last| if first_prompt { 0 } else { last + 1 - added }).collect();
 
-        if let Some((keys, values)) = self.past {
-            shape::expect(&cx.shape(values), &cx.shape(keys), "past_value")?;
-        }
-        let cached = self.past.and_then(|past| cx.shape(past.0).get(2).copied()).unwrap_or(0);
+        let cached = self.past.and_then(|past| cx.shape(past[0]).get(2).copied()).unwrap_or(0);
         let growth = match self.window.filter(|_| self.sliding) {
             Some(window) => {
                 ensure!(
@@ -256,8 +221,8 @@ impl Grouped {
 }
 
 impl Rotary {
-    /// Every layer of a model has the same one.
-    fn for_step(&self, cx: &mut Context, step: &Step) -> Result<Rotation> {
+    /// Every layer of a model has the same ones.
+    fn for_step(&self, cx: &mut Context, step: &Step) -> Result<Tables> {
         let (cos, sin, given) = (cx.array(self.cos)?, cx.array(self.sin)?, cx.optional(self.positions)?);
         let arrays = [cos.clone(), sin.clone()].into_iter().chain(given.clone()).collect();
         let numbers =
@@ -280,13 +245,17 @@ impl Rotary {
                         && others.iter().all(|other| other == start)
                     {
                         let [cos, sin] = [cos, sin].map(|table| table.narrow(0, *start, added)?.with_rank(3));
-                        return Rotation::new(&cos?, &sin?, self.interleaved);
+                        return Ok(Tables { cos: cos?, sin: sin?, interleaved: self.interleaved });
                     }
                     let positions = step.earlier.iter().flat_map(|&start| start..start + added);
                     Array::vector(DType::I64, positions)?.reshape(&[step.earlier.len() as i64, added])?
                 }
             };
-            Rotation::new(&cos.take(&positions, 0)?, &sin.take(&positions, 0)?, self.interleaved)
+            Ok(Tables {
+                cos: cos.take(&positions, 0)?,
+                sin: sin.take(&positions, 0)?,
+                interleaved: self.interleaved,
+            })
         })
     }
 }
