@@ -56,7 +56,9 @@ def measure(name: str, scratch: Path, args: argparse.Namespace, results: report.
         times = results.times[name, case] = timing.in_turns(works, args.rounds, args.seconds)
         print(f"{name}, {case}:", "; ".join(f"{key} {it}" for key, it in times.items()), file=sys.stderr)
     if args.startup:
-        results.starts[name] = {engine: startup.measure(engine, name, models, scratch) for engine in works}
+        results.starts[name] = {
+            engine: startup.measure(engine, name, models, scratch, args.processes) for engine in works
+        }
         print(f"{name}:", results.starts[name], file=sys.stderr)
 
 
@@ -70,6 +72,7 @@ def main() -> None:
     parser.add_argument(
         "--startup", action=argparse.BooleanOptionalAction, default=True, help="time loading too"
     )
+    parser.add_argument("--processes", type=int, default=3, help="that time each engine's loading")
     parser.add_argument(
         "--write", nargs="?", type=Path, const=PAGE, metavar="PAGE", help="into docs/performance.md"
     )

@@ -11,8 +11,6 @@ import numpy as np
 from ort_mlx.cli.bench import peak_bytes
 from workloads import WORKLOADS
 
-PROCESSES = 3
-
 
 @dataclass
 class Start:
@@ -33,9 +31,9 @@ def _measure_once(engine: str, name: str, models: list[str], scratch: Path) -> l
     return [(loaded - start) * 1e3, (time.perf_counter() - loaded) * 1e3, (peak_bytes() - before) / 2**20]
 
 
-def measure(engine: str, name: str, models: list[str], scratch: Path) -> Start:
+def measure(engine: str, name: str, models: list[str], scratch: Path, processes: int) -> Start:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as child:
         results = [
-            child.submit(_measure_once, engine, name, models, scratch).result() for _ in range(PROCESSES)
+            child.submit(_measure_once, engine, name, models, scratch).result() for _ in range(processes)
         ]
     return Start(*map(float, np.median(results, axis=0)))

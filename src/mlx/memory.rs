@@ -1,6 +1,7 @@
 //! MLX's allocator, which is one for the process and may be asked from any thread, and the buffers in it.
 
 use std::ffi::c_void;
+use std::sync::{Mutex, PoisonError};
 
 use super::call::{build, check, ints, last_error};
 use super::{Array, device, sys};
@@ -29,9 +30,15 @@ pub fn spare_memory() -> Result<usize> {
 
 /// Returns the earlier limit.
 pub fn limit_spare_memory(bytes: usize) -> Result<usize> {
-    let mut earlier = 0;
-    // SAFETY: the out-parameter outlives the call.
-    check(unsafe { sys::mlx_set_cache_limit(&mut earlier, bytes) }).map(|()| earlier)
+    /// Setting it waits for a stream on the CPU back end, and most runs ask for the same one.
+    static LIMIT: Mutex<Option<usize>> = Mutex::new(None);
+    let (mut limit, mut earlier) = (LIMIT.lock().unwrap_or_else(PoisonError::into_inner), bytes);
+    if *limit != Some(bytes) {
+        // SAFETY: the out-parameter outlives the call.
+        check(unsafe { sys::mlx_set_cache_limit(&mut earlier, bytes) })?;
+        *limit = Some(bytes);
+    }
+    Ok(earlier)
 }
 
 /// Waits for the buffers that finished work still holds, and gives all spare ones back to the system.
