@@ -111,12 +111,15 @@ def test_what_float16_cannot_hold_stays_in_float32():
     check(model, {"x": f32([[4097], [5001]]), "h": normal(2, 64)}, precision="fp16")
 
 
-def layers(rows=1024, width=320, dtype="f4"):
-    """A tied table, siblings, a biased product, a Gemm, and an inner size that fills no group."""
+def layers(rows=4096, width=1344, hidden=840, dtype="f4"):
+    """A tied table, siblings, a biased product, a Gemm, and an inner size that fills no group.
+
+    It is large enough that a GPU's rounding of each buffer to whole pages does not count.
+    """
     table = normal(rows, width, dtype=dtype, std=0.1)
-    weights = {"table": table, "head": table.T.copy(), "bias": normal(200, dtype=dtype)}
-    weights |= {it: normal(width, 200, dtype=dtype, std=0.1) for it in ("a", "b")}
-    weights["back"] = normal(width, 200, dtype=dtype, std=0.1)
+    weights = {"table": table, "head": table.T.copy(), "bias": normal(hidden, dtype=dtype)}
+    weights |= {it: normal(width, hidden, dtype=dtype, std=0.1) for it in ("a", "b")}
+    weights["back"] = normal(width, hidden, dtype=dtype, std=0.1)
     body = """x = Gather(table, ids) p = MatMul(x, a) q = Add(p, bias) r = MatMul(x, b) g = Mul(q, r)
         h = Gemm <transB = 1> (g, back) y = MatMul(h, head)"""
     return parse(f"g (int64[N] ids) => (y) {{ {body} }}", **weights), sum(
@@ -142,8 +145,8 @@ def test_weights_are_quantized_while_loading(options, dtype, share, error, capfd
     for ids in [0, 5, -1, 700] * 4, [3], [3], [3]:
         got, want = (it.run(None, {"ids": i64(ids)})[0].astype("f8") for it in (session, reference))
         assert error / 10 < np.linalg.norm(got - want) / np.linalg.norm(want) < error
-    assert session.run(None, {"ids": i64([])})[0].shape == (0, 1024)
-    check_error(session, {"ids": i64([1024])}, "index 1024 is out of range")
+    assert session.run(None, {"ids": i64([])})[0].shape == (0, 4096)
+    check_error(session, {"ids": i64([4096])}, "index 4096 is out of range")
 
 
 def test_a_table_of_angles_is_not_quantized():
