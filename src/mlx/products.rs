@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use super::call::{ArrayList, build, check, int};
-use super::device::{self, Device};
+use super::device::{self, Backend, Device};
 use super::guard::{self, Primitive};
 use super::reduction::kernel_dtype;
 use super::{Array, Operand, sys};
@@ -113,6 +113,10 @@ impl Array {
         let result = Self::product_shape(self.shape(), &[groups * matrix.group, rows])?;
         if self.is_empty() || rows == 0 {
             return Self::zeros(&result, self.dtype());
+        }
+        // On Hopper, rows of one group get a kernel that rounds to TF32, and was seen to write nothing. They are short.
+        if groups == 1 && device::selected()?.backend == Backend::Cuda {
+            return self.matmul(&matrix.dequantize()?.cast(self.dtype())?.transposed()?);
         }
         let wide = kernel_dtype(self.dtype())?;
         let (x, scales, biases) =
