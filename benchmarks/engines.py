@@ -43,12 +43,21 @@ def prepare(workload: Workload, corpus: Path, scratch: Path) -> list[str]:
     return models
 
 
+def open_device(engine: str) -> None:
+    """What a process pays once for MLX: its library, the device, and the product that ort-mlx starts with."""
+    if engine == OURS:
+        ort_mlx.get_device()
+    elif engine == NATIVE:
+        import mlx.core as mx
+
+        square = mx.ones((128, 128))
+        np.array(square @ square)
+
+
 def preload(engine: str, workload: Workload) -> None:
-    """Loads the engine's own code, which is not part of loading a model."""
+    """Imports the hand-written model's code, which is not part of loading it."""
     if engine == NATIVE:
         importlib.import_module(f"native.{workload.native}")
-    elif engine == OURS:
-        ort_mlx.register()
 
 
 def load(engine: str, workload: Workload, models: list[str], scratch: Path, settled: bool = True) -> Run:

@@ -50,16 +50,18 @@ def markdown(results: Results) -> str:
     rows = []
     for name, starts in results.starts.items():
         cells = {
-            key: f"{it.load_ms:,.0f} + {it.first_run_ms:,.0f}; {it.peak_mib:,.0f}"
+            key: f"{it.open_ms:,.0f} + {it.load_ms:,.0f} + {it.first_run_ms:,.0f}; {it.peak_mib:,.0f}"
             for key, it in starts.items()
         }
-        totals = {engine: it.load_ms + it.first_run_ms for engine, it in starts.items()}
-        rows.append([name, *(cells.get(it, "") for it in shown), *_ratios(totals)])
+        opened = {engine: it.load_ms + it.first_run_ms for engine, it in starts.items()}
+        totals = {engine: it.open_ms + opened[engine] for engine, it in starts.items()}
+        rows.append([name, *(cells.get(it, "") for it in shown), *_ratios(totals), *_ratios(opened)])
     if rows:
         parts += [
-            "In a new process, milliseconds of loading + of the first case's first run; MiB of peak memory:"
+            "In a new process, milliseconds of opening MLX + of loading + of the first case's first run; "
+            "MiB of peak memory:"
         ]
-        parts += [table(["Model", *heading], rows)]
+        parts += [table(["Model", *heading, "the same, with MLX open"], rows)]
     return "\n\n".join([*parts, *results.failures])
 
 

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import engines
 import numpy as np
+import timing
 from ort_mlx.cli.bench import peak_bytes
 from workloads import WORKLOADS
 
 
 @dataclass
 class Start:
+    # The other providers open their device while loading.
+    open_ms: float
     load_ms: float
     first_run_ms: float
     # The growth of the process's peak. A discrete GPU's memory is not part of it.
@@ -22,13 +25,15 @@ class Start:
 
 def _measure_once(engine: str, name: str, models: list[str], scratch: Path) -> list[float]:
     workload = WORKLOADS[name]
+    opening = timing.seconds_of(lambda: engines.open_device(engine))
     engines.preload(engine, workload)
     feed = next(iter(workload.cases.values()))()
     before, start = peak_bytes(), time.perf_counter()
     run = engines.load(engine, workload, models, scratch, settled=False)
     loaded = time.perf_counter()
     run(feed)
-    return [(loaded - start) * 1e3, (time.perf_counter() - loaded) * 1e3, (peak_bytes() - before) / 2**20]
+    seconds = [opening, loaded - start, time.perf_counter() - loaded]
+    return [*(it * 1e3 for it in seconds), (peak_bytes() - before) / 2**20]
 
 
 def measure(engine: str, name: str, models: list[str], scratch: Path, processes: int) -> Start:
