@@ -37,8 +37,8 @@ CASES = [
     quick("silero-vad", {"pieces": noise(1, 1, 576)}, Counts(1, 1, 57, 0, 0)),
     full("vit", {"pixel_values": noise(1, 3, 224, 224)}, Counts(1, 1, 620, 12, 0)),
     full("resnet50", {"pixel_values": noise(1, 3, 64, 64)}, Counts(1, 1, 188, 0, 0)),
-    full("whisper-encoder", {"input_features": noise(1, 80, 3000)}, Counts(1, 1, 245, 4, 0)),
-    full("whisper", clip(2), Counts(2, 3, 961, 20, 0)),
+    full("whisper-encoder", {"input_features": noise(1, 80, 3000)}, Counts(1, 1, 229, 4, 0)),
+    full("whisper", clip(2), Counts(2, 3, 917, 20, 0)),
     full("distilgpt2", prompt(4, 2), Counts(1, 2, 1095, 12, 0)),
 ]
 

@@ -131,6 +131,25 @@ def test_attention_lands_on_a_path_that_metal_fuses(body, capfd):
     }
 
 
+SPLIT = "a = Mul(x, scale) b = Reshape(a, split) h = Transpose <perm = [0, 2, 1, 3]> (b)"
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs", "want"),
+    [
+        (f"{SPLIT} m = MatMul(h, k) {SOFTMAX}", "y", "1 attention, 1 moved scale"),
+        (f"{SPLIT} q = Reshape(h, rows) m = MatMul(q, k) {SOFTMAX}", "y", "1 attention, 1 moved scale"),
+        (f"{SPLIT} y = MatMul(h, k)", "y", "1 moved scale"),
+        (f"{SPLIT} m = MatMul(h, k) {SOFTMAX}", "y, a", "1 attention"),
+    ],
+)
+def test_queries_that_are_scaled_before_they_are_split(body, outputs, want, capfd):
+    feeds = [{"x": normal(1, n, 64), "k": normal(2, 32, 7), "v": normal(2, 7, 32)} for n in (5, 1)]
+    inputs = "float[1,L,64] x, float[2,32,S] k, float[2,S,32] v"
+    shapes = {"split": i64([0, 0, 2, 32]), "rows": i64([2, -1, 32])}
+    assert applied(fusions(capfd, inputs, body, feeds, outputs, **shapes)) == want
+
+
 def test_attention_that_metal_cannot_fuse_is_counted(capfd):
     assert "0 attention calls that Metal fuses, 1 that it does not" in fusions(
         capfd, HEADS, ATTENTION[0], [heads(20, 20, size=160)]

@@ -39,6 +39,21 @@ pub fn fusion() -> Fusion {
     Fusion { name: "attention", pattern: op("MatMul", [&weights, &any("values")]), least_rank: 1, replace }
 }
 
+/// Some exports scale the queries before splitting them into heads. Next to their product, attention absorbs that.
+pub fn early_scale() -> Fusion {
+    let scaled = op("Mul", [&any("unscaled"), &scalar("factor")]);
+    let heads = op("Transpose", [&op("Reshape", [&scaled]).named("split")]).named("heads");
+    let pattern = op("MatMul", [&heads.maybe(|it| op("Reshape", [it]).named("rows")), &any("keys")]);
+    Fusion { name: "moved scale", pattern, least_rank: 0, replace: scale_last }
+}
+
+fn scale_last(rewrite: &mut Rewrite) -> Result<Node, Miss> {
+    let (unscaled, factor) = rewrite.get("unscaled").zip(rewrite.get("factor")).ok_or("there is no scale")?;
+    let queries = ["split", "heads", "rows"].iter().fold(unscaled, |it, name| rewrite.repeat_on(name, it));
+    let inputs = [Some(rewrite.add_node("Mul", &[queries, factor])), rewrite.get("keys")];
+    Ok(rewrite.replacement(Domain::Onnx, "MatMul", &inputs, &[]))
+}
+
 /// All the masks as one that is added.
 fn mask(rewrite: &mut Rewrite) -> Result<Option<ValueId>, Miss> {
     let mut mask = rewrite.get("first bias");

@@ -101,6 +101,15 @@ impl<'a> Rewrite<'a> {
         result
     }
 
+    /// Adds a copy of the node that makes a named value, on another first input. `input` if there is no such value.
+    pub fn repeat_on(&mut self, name: &str, input: ValueId) -> ValueId {
+        let Some((value, node)) = self.get(name).zip(self.node(name)) else { return input };
+        let (result, mut node) = (self.add_value(self.info(value).clone()), node.clone());
+        (node.inputs[0], node.outputs) = (Some(input), vec![Some(result)]);
+        self.nodes.push(node);
+        result
+    }
+
     fn add_value(&mut self, info: ValueInfo) -> ValueId {
         self.values.push(info);
         self.first_new_value + self.values.len() - 1

@@ -60,6 +60,8 @@ pub fn optimize(
         }
     }
     cleanup::simplify(graph);
+    driver::apply(graph, &[attention::early_scale()], report);
+    cleanup::remove_unused(graph);
     driver::apply(graph, &FUSIONS, report);
     cleanup::simplify(graph);
     driver::apply(graph, &[dequantize::fusion()], report);

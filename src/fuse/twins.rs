@@ -58,7 +58,7 @@ fn are_transposes(a: &TensorView, b: &TensorView) -> bool {
 
 fn are_transposed_elements<const SIZE: usize>(a: &[u8], b: &[u8], rows: usize, columns: usize) -> bool {
     /// Squares of this side are compared at a time, so that reading down their columns stays in the cache.
-    const SIDE: usize = 32;
+    const SIDE: usize = 128;
     let (a, b) = (a.as_chunks::<SIZE>().0, b.as_chunks::<SIZE>().0);
     let same_square = |top: usize, left: usize| {
         (top..rows.min(top + SIDE)).all(|row| {
