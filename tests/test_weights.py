@@ -61,6 +61,20 @@ def test_tied_4_bit_weights_stay_packed_and_are_held_once(capfd):
     assert bytes_held(model, capfd) <= 1.3 * (packed.nbytes + scales.nbytes)
 
 
+@pytest.mark.parametrize(("columns", "block"), [(32, 32), (64, 64), (100, 128)])
+def test_4_bit_rows_of_one_block(columns, block):
+    """MLX's CUDA back end has a kernel of its own for these."""
+    model = parse(
+        f"""g (float[N,{columns}] x) => (y) {{
+            y = com.microsoft.MatMulNBits <K = {columns}, N = 16, bits = 4, block_size = {block}>
+                (x, w, scales)
+        }}""",
+        w=np.random.default_rng(0).integers(0, 256, [16, 1, block // 2], "u1"),
+        scales=normal(16, 1),
+    )
+    check(model, {"x": normal(1, columns)}, {"x": normal(9, columns)})
+
+
 @both_precisions
 def test_half_precision_halves_the_weights(precision, capfd):
     model, size = tied(lambda it: it.T.copy())
