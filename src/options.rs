@@ -8,7 +8,7 @@ use crate::mlx::Device;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Compile {
-    /// Compile a signature once it repeats.
+    /// Compile a signature once it repeats, or is likely to.
     #[default]
     Auto,
     Always,

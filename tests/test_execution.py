@@ -58,6 +58,21 @@ def test_the_least_recently_used_signature_goes_first(capfd):
     assert run(1) == ["built"]
 
 
+def test_new_signatures_are_compiled_at_once_while_others_come_back(capfd):
+    session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), log_level=0)
+
+    def run(*sizes):
+        for x in map(normal, sizes):
+            assert_same(session.run(None, {"x": x}), [-x])
+        return [how for how, _ in traces(capfd)]
+
+    assert run(*np.repeat(range(1, 21), 2)) == ["built", "compiled"] * 20
+    assert run(*range(21, 29), *range(21, 29)) == ["built"] * 8 + ["compiled"] * 8
+    assert run(29, 30, 29) == ["compiled"] * 2
+    run(*range(31, 1025))
+    assert run(1025) == ["built"]
+
+
 def test_shape_arithmetic_cuts_no_stage(capfd):
     model = parse(
         """g (float[A,B,C] x, int64[1] k) => (y) <int64[1] first = {0}, int64[1] rest = {-1}> {

@@ -20,6 +20,8 @@ use crate::plan::{Slot, Step, Stretch};
 const COMPILED_STEPS: usize = 1 << 17;
 const FEWEST_SIGNATURES: usize = 32;
 const MOST_SIGNATURES: usize = 1024;
+/// Once this many signatures have come back after others, new ones are expected to.
+const TELLING_RETURNS: usize = 8;
 
 /// What tracing learns besides the arrays. It holds for every run with the same signature.
 #[derive(Default)]
@@ -36,28 +38,43 @@ enum Entry {
 }
 
 /// A stretch's recent signatures, and the compiled graphs of those that repeated.
-pub struct Signatures(Mutex<LruCache<Signature, Entry>>);
+pub struct Signatures(Mutex<Known>);
+
+struct Known {
+    entries: LruCache<Signature, Entry>,
+    /// How many came a second time with others in between.
+    returns: usize,
+}
+
+impl Known {
+    /// If so, building a new signature's graph directly would only add to the cost of compiling it.
+    fn expects_repeats(&self) -> bool {
+        self.returns >= TELLING_RETURNS && self.entries.len() < self.entries.cap().get()
+    }
+}
 
 impl Signatures {
     /// For a stretch of a plan with that many steps.
     pub fn new(plan_steps: usize) -> Self {
         let capacity = (COMPILED_STEPS / plan_steps.max(1)).clamp(FEWEST_SIGNATURES, MOST_SIGNATURES);
-        let mut cache = LruCache::unbounded();
-        cache.resize(NonZeroUsize::new(capacity).expect("a positive capacity"));
-        Self(Mutex::new(cache))
+        let mut entries = LruCache::unbounded();
+        entries.resize(NonZeroUsize::new(capacity).expect("a positive capacity"));
+        Self(Mutex::new(Known { entries, returns: 0 }))
     }
 
     /// Only the MLX thread locks, so this never waits.
-    fn lock(&self) -> MutexGuard<'_, LruCache<Signature, Entry>> {
+    fn lock(&self) -> MutexGuard<'_, Known> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn clear(&self) {
-        self.lock().clear();
+        let mut known = self.lock();
+        known.entries.clear();
+        known.returns = 0;
     }
 
     pub fn never_compile_latest(&self) {
-        if let Some((_, entry)) = self.lock().iter_mut().next() {
+        if let Some((_, entry)) = self.lock().entries.iter_mut().next() {
             *entry = Entry::NeverCompile;
         }
     }
@@ -144,22 +161,24 @@ impl<'a> Builder<'a> {
         let (program, constants) = (self.program, self.constants);
         let fuse = program.settings.fuses() && !stretch.uses_float64;
         // A decoder's lengths come round again in its next generation, which is no reason to compile each.
-        let just_seen = known.iter().next().is_some_and(|latest| *latest.0 == signature);
+        let just_seen = known.entries.iter().next().is_some_and(|latest| *latest.0 == signature);
         let waits = program.settings.compile == Compile::Auto && !just_seen;
-        match known.get(&signature) {
+        let expects_repeats = known.expects_repeats();
+        match known.entries.get(&signature) {
             Some(Entry::Compiled(tape, traced)) => {
                 *way = Way::Replayed;
                 self.adopt(stretch, traced, tape.replay(&inputs)?)
             }
             Some(Entry::NeverCompile) => self.add_directly(stretch),
             Some(Entry::SeenOnce) if waits && stretch.in_decoder => self.add_directly(stretch),
-            None if waits => {
-                known.put(signature, Entry::SeenOnce);
+            None if waits && !expects_repeats => {
+                known.entries.put(signature, Entry::SeenOnce);
                 self.add_directly(stretch)
             }
             Some(Entry::SeenOnce) | None => {
                 *way = Way::Compiled;
-                known.put(signature.clone(), Entry::SeenOnce);
+                let is_back = known.entries.put(signature.clone(), Entry::SeenOnce).is_some() && waits;
+                known.returns += usize::from(is_back);
                 let mut traced = Traced::default();
                 let tape = Tape::record(&inputs, fuse, &program.settings.precomputed, &mut |inputs| {
                     let arrays;
@@ -167,7 +186,7 @@ impl<'a> Builder<'a> {
                     Ok(arrays)
                 })?;
                 self.adopt(stretch, &traced, tape.replay(&inputs)?)?;
-                known.put(signature, Entry::Compiled(tape, traced));
+                known.entries.put(signature, Entry::Compiled(tape, traced));
                 Ok(())
             }
         }
