@@ -4,6 +4,7 @@ import kernel_cases as cases
 import numpy as np
 import pytest
 from harness import assert_same, i64, on_mlx
+from ort_mlx.cli import doctor, self_tests
 
 pytestmark = pytest.mark.host_kernels
 BARRIER = "threadgroup_barrier(metal::mem_flags::mem_threadgroup);"
@@ -111,3 +112,10 @@ def test_values_read_for_each_pair_of_query_and_key(host_runner, options, most):
     reads = {it.kernel: round(it.values_read / length**2, 2) for it in host_runner.launches[-3:]}
     print(options, reads)
     assert len(reads) == 3 and all(1 < it <= most for it in reads.values())
+
+
+@pytest.mark.parametrize("kernel", self_tests.KERNELS)
+def test_the_doctors_self_test_launches_its_kernel(host_runner, kernel):
+    assert doctor._test(self_tests.KERNELS[kernel], {"compile": "never"}) == "ok"
+    wanted = kernel.replace("attention_gradient", "attention_key_gradient")
+    assert any(wanted in it.kernel for it in host_runner.launches) and not host_runner.findings

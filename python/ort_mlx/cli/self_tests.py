@@ -73,4 +73,10 @@ KERNELS = {
     "blockwise_dequantize": "q, s, o = ort_mlx.BlockwiseQuantize(long) y = ort_mlx.BlockwiseDequantize(q, s)",
     "attention_gradient": f"""{_HEADS} v = Cos(h) r = Attention(h, h, v)
         a, b, c = ort_mlx.AttentionGrad(h, h, v, r, v) y = Concat <axis = 0> (a, b, c)""",
+    "rotate_heads": """q = Reshape(t, i[1, 24, 192]) a = Slice(m, i[0], i[32], i[1]) c = Cos(a) s = Sin(a)
+        last = Cast <to = 6> (i[23]) total = Constant <value = int32 {24}> ()
+        y, keys, values = com.microsoft.GroupQueryAttention <num_heads = 1, kv_num_heads = 1, do_rotary = 1>
+        (q, "", "", "", "", last, total, c, s)""",
+    "add_and_normalize": """a = Reshape(t, i[2, 9, 256]) b = Cos(a) g = ReduceMax <keepdims = 0> (a, i[0, 1])
+        n, "", "", sum = com.microsoft.SkipSimplifiedLayerNormalization(a, b, g) y = Add(n, sum)""",
 }
