@@ -80,6 +80,16 @@ def test_the_working_peak_counts_one_run():
     assert 4 * MIB <= Loaded(chain(6), {"x0": normal(1024, WIDTH)}, device="cpu")["working_peak"] <= 27 * MIB
 
 
+def test_changing_shapes_do_not_pile_up_spare_buffers():
+    if ort_mlx.get_device() == "cpu":
+        pytest.skip("MLX's CPU back end has a lower limit of its own")
+    loaded = Loaded(chain(2))
+    for rows in range(64, 6400, 64):
+        loaded.session.run(None, {"x0": np.ones((rows, WIDTH), "f4")})
+    # The buffer that crosses the limit is still kept.
+    assert 0 < ort_mlx.process_memory()["spare"] <= max(9 * loaded["working_peak"], 280 * MIB)
+
+
 def test_three_models_take_turns_in_a_budget_for_two():
     ort_mlx.set_memory_budget(22 * MIB, reserve=4 * MIB)
     models = []

@@ -86,6 +86,10 @@ impl Account {
         self.last_used.load(Relaxed)
     }
 
+    pub(super) fn working_peak(&self) -> usize {
+        self.working_peak.load(Relaxed)
+    }
+
     fn is_running(&self) -> bool {
         self.runs.load(Relaxed) > 0
     }
@@ -104,7 +108,7 @@ impl Account {
             model: self.model.clone(),
             weights: sum(&|it| it.shelf().resident_bytes()),
             cache: sum(&|it| it.cache_bytes()),
-            working_peak: self.working_peak.load(Relaxed),
+            working_peak: self.working_peak(),
             spilled: sum(&|it| it.shelf().spilled_bytes()),
         }
     }

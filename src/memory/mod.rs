@@ -14,6 +14,10 @@ pub use spill::Shelf;
 use crate::error::{Error, Result, ensure};
 use crate::mlx;
 
+/// Spare buffers may come to this many times the sessions' working memory, or else to `LEAST_SPARE`.
+const SPARE_PER_WORKING_BYTE: usize = 8;
+const LEAST_SPARE: usize = 256 << 20;
+
 /// In bytes.
 #[derive(Clone, Copy)]
 pub struct Budget {
@@ -81,12 +85,16 @@ impl Budget {
         Ok(mlx::active_memory()?.saturating_add(bytes) <= self.usable())
     }
 
-    /// Lets spare buffers have what is left. MLX reuses one only for nearly the same size, so growing shapes
-    /// would otherwise fill all memory.
+    /// MLX reuses a spare buffer only for nearly the same size, so changing shapes would otherwise fill all memory.
     fn limit_spare_memory(self, about_to_be_used: usize) -> Result<()> {
         let left = self.usable().saturating_sub(mlx::active_memory()?);
+        let working: usize = account::all().iter().map(|it| it.working_peak()).sum();
+        let useful = (SPARE_PER_WORKING_BYTE * working).max(LEAST_SPARE);
         mlx::limit_spare_memory(
-            left.saturating_sub(about_to_be_used).min(self.usable() / 4).min(settings()?.most_spare),
+            left.saturating_sub(about_to_be_used)
+                .min(self.usable() / 4)
+                .min(settings()?.most_spare)
+                .min(useful),
         )?;
         if mlx::spare_memory()? > left.saturating_sub(about_to_be_used) {
             mlx::release_spare_memory()
