@@ -35,6 +35,8 @@ pub struct Options {
     pub weight_bits: Option<i64>,
     pub kv_cache: KvCache,
     pub compile: Compile,
+    /// Set by the Python package: the file that ONNX Runtime maps the weights from. No node may be declined then.
+    pub mapped_from: Option<String>,
     /// In lower case.
     cpu_nodes: HashSet<String>,
 }
@@ -59,6 +61,7 @@ impl Options {
                 "kv_cache" => options.kv_cache = choose(key, value, KV_CACHES)?,
                 "compile" => options.compile = choose(key, value, COMPILE_MODES)?,
                 "cpu_nodes" => options.leave_on_cpu(value),
+                "mapped_from" => options.mapped_from = Some(value.clone()),
                 _ => bail!(
                     "unknown provider option \"{key}\", valid options: device, precision, weights, kv_cache, compile, cpu_nodes"
                 ),

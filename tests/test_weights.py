@@ -6,6 +6,7 @@ import re
 import ml_dtypes
 import numpy as np
 import onnx
+import ort_mlx
 import pytest
 from harness import CORPUS, assert_same, check, check_error, f32, i64, normal, on_cpu, on_mlx, parse
 
@@ -161,6 +162,16 @@ def test_weights_are_quantized_while_loading(options, dtype, share, error, capfd
         assert error / 10 < np.linalg.norm(got - want) / np.linalg.norm(want) < error
     assert session.run(None, {"ids": i64([])})[0].shape == (0, 4096)
     check_error(session, {"ids": i64([4096])}, "index 4096 is out of range")
+
+
+@pytest.mark.parametrize("perm", ["", "<perm = [1, 0]>"])
+def test_a_transposed_weight_is_quantized(perm):
+    model = parse(
+        f"g (float[N,512] x) => (y) {{ t = Transpose {perm} (w) y = MatMul(x, t) }}", w=normal(1024, 512)
+    )
+    session, feed = on_mlx(model, weights="int8"), {"x": normal(3, 512)}
+    assert ort_mlx.memory()[-1]["weights"] < 0.31 * 4 * 1024 * 512
+    assert_same(session.run(None, feed), on_cpu(model).run(None, feed), 0.03)
 
 
 def test_a_table_of_angles_is_not_quantized():

@@ -16,7 +16,8 @@ from ._genai import genai_model
 from ._library import get_device, get_ep_name, get_ep_names, get_library_path
 from ._memory import memory, process_memory, release_memory, set_memory_budget
 from ._runtime import append_execution_provider_library as _append
-from ._runtime import register, session
+from ._runtime import register
+from ._session import session
 
 __all__ = [
     "append_to_session_options",

@@ -14,8 +14,8 @@ from ._runtime import (
     option_text,
     register,
     runtime_version,
-    session,
 )
+from ._session import session
 
 _CPU = "CPUExecutionProvider"
 _SELECTS_BY_NAME = (1, 25)

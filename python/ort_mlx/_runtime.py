@@ -77,16 +77,3 @@ def append_execution_provider_library(
     else:
         self.add_provider_for_devices(devices[:1], texts)
         added.add(provider)
-
-
-def session(
-    model: StrPath | bytes, sess_options: ort.SessionOptions | None = None, **options: OptionValue
-) -> ort.InferenceSession:
-    """A plain `InferenceSession` that runs on MLX. Nodes that MLX cannot take run on the CPU provider.
-
-    `model` is a path or a serialized model. The keywords are provider options, such as `device="gpu"`.
-    """
-    sess_options = ort.SessionOptions() if sess_options is None else sess_options
-    append_execution_provider_library(sess_options, EP_NAME, get_library_path(), options)
-    # With its fallback on, Python would answer some errors by quietly moving the session to the CPU.
-    return ort.InferenceSession(model, sess_options, enable_fallback=False)

@@ -1,57 +1,39 @@
 //! Puts a plan's constants on the device, laid out as its steps want them.
 //!
-//! A weight is copied in when it is first needed and dropped once what was made from it is ready, so
-//! loading never holds much more than the result.
+//! It works in batches, each of which is one evaluation. A weight is copied in for the first batch that needs it and
+//! dropped once what was made from it is ready, so loading never holds much more than the result.
 
-use std::collections::HashMap;
-
-use super::stage::judge_witnesses;
+use super::constants::{Batch, Shared, Table, Task};
 use super::stretch::Signatures;
-use super::trace::trace_step;
-use super::{Program, Settings, missing, read};
+use super::{Program, Settings};
 use crate::error::Result;
-use crate::ir::{Constant, SMALL_TENSOR, Tensor, WeightSource};
-use crate::lowering::{Checks, Usage, Value};
-use crate::mlx::{self, Array, WeakArray};
-use crate::plan::{Plan, Slot, Stage, Step};
+use crate::ir::{Constant, WeightSource};
+use crate::lowering::Value;
+use crate::mlx::{self, Array};
+use crate::plan::{Plan, Stage};
 
-/// Says how a constant came about, so that bodies which make the same one share it.
-#[derive(PartialEq, Eq, Hash)]
-enum Origin {
-    Stored(Constant),
-    Made { recipe: String, operands: Vec<OriginId>, output: usize },
-}
-
-type OriginId = usize;
+/// A batch copies in this many bytes, or one part in `LEAST_BATCHES` of a small model's weights.
+const BATCH_BYTES: usize = 16 << 20;
+const LEAST_BATCHES: usize = 16;
+/// Steps can make many times what they read, as dequantizing does. This many times is evaluated at once.
+const GROWTH: usize = 4;
+/// Other sessions wait for a batch to end.
+const BATCH_TASKS: usize = 256;
 
 pub(super) struct Loader<'a> {
     settings: &'a Settings,
     weights: &'a dyn WeightSource,
-    origins: HashMap<Origin, OriginId>,
-    loaded: HashMap<OriginId, WeakArray>,
+    shared: Shared,
     /// By slot, one plan after another.
     constants: Vec<Option<Value>>,
     pub stored_bytes: usize,
-}
-
-/// The constants of the plan being loaded, by slot.
-struct Table {
-    values: Vec<Option<Value>>,
-    origins: Vec<OriginId>,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(settings: &'a Settings, weights: &'a dyn WeightSource) -> Result<Self> {
         let sizes = (0..weights.count()).map(|id| Ok(weights.weight(id)?.bytes().len()));
         let stored_bytes = sizes.sum::<Result<_>>()?;
-        Ok(Self {
-            settings,
-            weights,
-            origins: HashMap::new(),
-            loaded: HashMap::new(),
-            constants: Vec::new(),
-            stored_bytes,
-        })
+        Ok(Self { settings, weights, shared: Shared::default(), constants: Vec::new(), stored_bytes })
     }
 
     pub fn load_all(mut self, plan: Plan) -> Result<(Program, Vec<Option<Value>>)> {
@@ -77,131 +59,39 @@ impl<'a> Loader<'a> {
     }
 
     fn load_constants(&mut self, plan: &Plan) -> Result<Vec<Option<Value>>> {
-        let run_reads = plan.stages.iter().flat_map(Stage::steps).flat_map(Step::reads);
-        let kept: Vec<_> = run_reads
-            .chain(plan.outputs.iter().copied())
-            .filter(|&slot| plan.slots[slot].is_constant)
-            .collect();
-        let mut reads_left = vec![0usize; plan.slots.len()];
-        plan.constant_steps
-            .iter()
-            .flat_map(Step::reads)
-            .chain(kept.iter().copied())
-            .for_each(|slot| reads_left[slot] += 1);
+        let (mut table, tasks) = Table::new(plan, &mut self.shared);
+        let mut tasks = &tasks[..];
+        while !tasks.is_empty() {
+            let batch = self.copy_in(plan, &table, tasks)?;
+            tasks = &tasks[batch.tasks.len()..];
+            let (shared, device) = (&mut self.shared, self.settings.device);
+            mlx::run(device, || table.work_through(batch, shared))?;
+        }
+        Ok(table.into_values())
+    }
 
-        let mut table = Table { values: vec![None; plan.slots.len()], origins: vec![0; plan.slots.len()] };
-        for step in &plan.constant_steps {
-            self.run_step(plan, step, &mut table)?;
-            for slot in step.reads() {
-                reads_left[slot] -= 1;
-                if reads_left[slot] == 0 {
-                    table.values[slot] = None;
+    /// Takes the first tasks, and the weights that they read.
+    fn copy_in<'t>(&self, plan: &Plan, table: &Table, tasks: &'t [Task]) -> Result<Batch<'t>> {
+        let room = BATCH_BYTES.min(self.stored_bytes / LEAST_BATCHES);
+        let mut batch = Batch { tasks: &[], weights: Vec::new(), most_lazy_bytes: GROWTH * room };
+        let mut bytes = 0;
+        for (index, task) in tasks.iter().enumerate().take(BATCH_TASKS) {
+            for slot in task.reads() {
+                if let Some(Constant::Weight(id)) = plan.slots[slot].stored
+                    && !table.has(slot)
+                    && batch.weights.iter().all(|it| it.0 != slot)
+                {
+                    let tensor = self.weights.weight(id)?;
+                    self.settings.account.make_room_for_weights(tensor.bytes().len(), self.stored_bytes)?;
+                    bytes += tensor.bytes().len();
+                    batch.weights.push((slot, Array::upload(&tensor)?));
                 }
             }
-        }
-        for slot in kept {
-            table.values[slot] =
-                Some(match self.fetch(plan, slot, plan.slots[slot].on_host, &mut table)? {
-                    // One element goes through `Array::from_host` instead, and an empty tensor never goes to MLX.
-                    Value::Host(tensor) if tensor.size() > 1 => {
-                        Value::Both(tensor.clone(), self.upload(&tensor)?)
-                    }
-                    other => other,
-                });
-        }
-        Ok(table.values)
-    }
-
-    fn fetch(&mut self, plan: &Plan, slot: Slot, on_host: bool, table: &mut Table) -> Result<Value> {
-        if table.values[slot].is_none() {
-            let stored = plan.slots[slot].stored.as_ref().ok_or_else(|| missing(slot))?;
-            let origin = self.identify(Origin::Stored(stored.clone()));
-            table.origins[slot] = origin;
-            table.values[slot] = Some(match stored {
-                Constant::Small(tensor) => tensor.clone().into(),
-                Constant::Weight(id) => match self.shared(origin) {
-                    Some(array) => array.into(),
-                    None => self.share(origin, self.upload(&self.weights.weight(*id)?)?.into()),
-                },
-            });
-        }
-        match table.values[slot].as_ref().expect("just filled") {
-            value if on_host && value.host().is_none() => Ok(read(value, self.settings.device)?.into()),
-            value => Ok(value.clone()),
-        }
-    }
-
-    fn run_step(&mut self, plan: &Plan, step: &Step, table: &mut Table) -> Result<()> {
-        let operands =
-            step.operands.iter().map(|&(slot, usage)| self.fetch(plan, slot, usage == Usage::Host, table));
-        let operands = operands.collect::<Result<Vec<_>>>()?;
-        let mut outputs = Vec::new();
-        for (output, slot) in
-            step.outputs.iter().enumerate().filter_map(|(output, slot)| Some((output, (*slot)?)))
-        {
-            let operands = step.reads().map(|slot| table.origins[slot]).collect();
-            table.origins[slot] =
-                self.identify(Origin::Made { recipe: step.recipe.clone(), operands, output });
-            table.values[slot] = self.shared(table.origins[slot]).map(Value::from);
-            outputs.push((output, slot));
-        }
-        outputs.retain(|&(_, slot)| table.values[slot].is_none());
-        if outputs.is_empty() {
-            return Ok(());
-        }
-        let results = mlx::run(self.settings.device, || {
-            let mut checks = Checks::default();
-            let results = trace_step(step, &plan.slots, operands, None, &mut checks)?;
-            judge_witnesses(
-                &checks.list,
-                checks.witnesses.iter().map(Array::to_readable).collect::<Result<Vec<_>>>()?,
-            )?;
-            outputs
-                .iter()
-                .map(|&(output, _)| settle(&results[output]).map_err(|error| error.at(&step.label)))
-                .collect::<Result<Vec<_>>>()
-        })?;
-        for ((_, slot), result) in outputs.into_iter().zip(results) {
-            table.values[slot] = Some(self.share(table.origins[slot], result));
-        }
-        Ok(())
-    }
-
-    fn upload(&self, tensor: &Tensor<impl AsRef<[u8]>>) -> Result<Array> {
-        self.settings.account.make_room_for_weights(tensor.bytes().len(), self.stored_bytes)?;
-        let array = Array::upload(tensor)?;
-        mlx::run(self.settings.device, || array.to_resident())
-    }
-
-    fn identify(&mut self, origin: Origin) -> OriginId {
-        let next = self.origins.len();
-        *self.origins.entry(origin).or_insert(next)
-    }
-
-    fn shared(&self, origin: OriginId) -> Option<Array> {
-        self.loaded.get(&origin)?.upgrade()
-    }
-
-    fn share(&mut self, origin: OriginId, value: Value) -> Value {
-        if let Value::Device(array) = &value {
-            self.loaded.insert(origin, array.downgrade());
-        }
-        value
-    }
-}
-
-/// Evaluates a constant. A small one moves to the host, where shape arithmetic can use it.
-fn settle(value: &Value) -> Result<Value> {
-    match value {
-        Value::Host(_) | Value::Both(..) | Value::Caller(_) => Ok(value.clone()),
-        Value::Sequence(items) => Ok(items.iter().map(settle).collect::<Result<Vec<_>>>()?.into()),
-        Value::Device(_) | Value::ChannelsLast(_) => {
-            let array = value.to_array()?;
-            if array.size() <= SMALL_TENSOR {
-                return array.to_host().map(Tensor::into);
+            batch.tasks = &tasks[..=index];
+            if bytes > room {
+                break;
             }
-            mlx::evaluate([&array])?;
-            Ok(array.into())
         }
+        Ok(batch)
     }
 }

@@ -2,6 +2,7 @@
 //! MLX thread one stage at a time, so that sessions take turns.
 
 mod caches;
+mod constants;
 mod control;
 mod load;
 mod mirrors;
@@ -10,6 +11,7 @@ mod partition;
 mod repeats;
 mod signature;
 mod stage;
+mod steady;
 mod stretch;
 mod trace;
 
@@ -20,6 +22,7 @@ pub use outputs::{Buffers, Output};
 pub use partition::Partition;
 
 use self::caches::Update;
+use self::steady::SteadyInputs;
 use crate::error::{Error, Result};
 use crate::ir::{Tensor, TensorView};
 use crate::log::Log;
@@ -32,6 +35,7 @@ use crate::plan::{Plan, Slot};
 #[derive(Clone)]
 pub struct Settings {
     pub device: Device,
+    pub reads_in_place: bool,
     pub compile: Compile,
     pub kv_cache: KvCache,
     pub account: Arc<Account>,
@@ -79,12 +83,12 @@ type Constants = [Option<Value>];
 
 impl Partition {
     fn run_admitted(&self, caller: &mut dyn Caller) -> Result<()> {
-        let Self { program, shelf, mirrors } = self;
-        let (constants, settings) = (shelf.constants(), &program.settings);
-        let (mut outputs, mut updates) =
-            program.compute(&constants, caller, (settings.kv_cache == KvCache::Device).then_some(mirrors))?;
+        let Self { program, shelf, mirrors, steady } = self;
+        let constants = shelf.constants();
+        let trusted = (program.settings.kv_cache == KvCache::Device).then_some(mirrors);
+        let (mut outputs, mut updates) = program.compute(&constants, caller, trusted, steady.as_ref())?;
         if program.trusted_a_separate_buffer(caller, &updates)? {
-            (outputs, updates) = program.compute(&constants, caller, None)?;
+            (outputs, updates) = program.compute(&constants, caller, None, steady.as_ref())?;
         }
         program.deliver_caches(caller, updates, mirrors)?;
         program.deliver(caller, &outputs)
@@ -102,6 +106,7 @@ impl Program {
         constants: &Constants,
         caller: &dyn Caller,
         mirrors: Option<&mirrors::Mirrors>,
+        steady: Option<&SteadyInputs>,
     ) -> Result<(Vec<Value>, Vec<Update>)> {
         let fed = Fed { inputs: caller.inputs()?, mirrors };
         // A mirror can be a view of an input, and outlives the run.
@@ -117,6 +122,13 @@ impl Program {
             } else {
                 for_device.push((slot, tensor));
             }
+        }
+        if let Some(steady) = steady {
+            let mut copied = for_device.clone();
+            copied.retain(|it| !(lends && self.settings.reads_in_place && Loan::suits(it.1)));
+            let found = steady.find(&copied, self.settings.device)?;
+            for_device.retain(|it| !found.contains_key(&it.0));
+            frame.extend(found.into_iter().map(|(slot, array)| (slot, array.into())));
         }
         let (slots, tensors): (Vec<_>, Vec<_>) = for_device.into_iter().unzip();
         let mut loans = Array::borrow_all(&tensors, lends)?;

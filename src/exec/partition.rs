@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::load::Loader;
 use super::mirrors::Mirrors;
+use super::steady::SteadyInputs;
 use super::{Caller, Program, Settings};
 use crate::error::Result;
 use crate::ir::WeightSource;
@@ -17,6 +18,8 @@ pub struct Partition {
     /// The constants of the program and of all its bodies.
     pub(super) shelf: Shelf,
     pub(super) mirrors: Mirrors,
+    /// Only a decoder has them.
+    pub(super) steady: Option<SteadyInputs>,
 }
 
 impl Partition {
@@ -25,7 +28,8 @@ impl Partition {
         let loader = Loader::new(settings, weights)?;
         let (stored_bytes, (program, constants)) = (loader.stored_bytes, loader.load_all(plan)?);
         let shelf = mlx::run(settings.device, || Ok(Shelf::new(constants, settings.device)))?;
-        let partition = Arc::new(Self { program, shelf, mirrors });
+        let steady = program.is_decoder().then(SteadyInputs::default);
+        let partition = Arc::new(Self { program, shelf, mirrors, steady });
         settings.account.add(Arc::<Self>::downgrade(&partition));
         mlx::release_spare_memory()?;
         // Laying weights out can make them larger than they were stored.
@@ -48,11 +52,13 @@ impl Tenant for Partition {
     }
 
     fn cache_bytes(&self) -> usize {
-        self.mirrors.bytes() + self.program.settings.precomputed.bytes()
+        let steady = self.steady.as_ref().map_or(0, SteadyInputs::bytes);
+        self.mirrors.bytes() + steady + self.program.settings.precomputed.bytes()
     }
 
     fn drop_caches(&self) {
         self.mirrors.clear();
+        self.steady.iter().for_each(SteadyInputs::clear);
     }
 
     fn drop_compiled_graphs(&self) -> Result<()> {
@@ -64,6 +70,11 @@ impl Tenant for Partition {
 }
 
 impl Program {
+    fn is_decoder(&self) -> bool {
+        self.plan.stages.iter().any(|stage| stage.stretches[0].in_decoder)
+            || self.bodies.iter().flatten().any(Self::is_decoder)
+    }
+
     fn drop_compiled_graphs(&self) {
         self.signatures.iter().flatten().for_each(|signatures| signatures.clear());
         self.bodies.iter().flatten().for_each(Self::drop_compiled_graphs);

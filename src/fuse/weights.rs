@@ -54,7 +54,9 @@ impl Quantizer<'_> {
             return;
         };
         let stays_float = self.graph.values[result].dtype().is_some_and(|it| Types::GPU_FLOAT.contains(it));
-        if node.is("Transpose") && node.attribute("perm").is_none() {
+        let swaps =
+            node.attribute("perm").is_none_or(|it| matches!(it, Attribute::Ints(axes) if axes[..] == [1, 0]));
+        if node.is("Transpose") && swaps {
             self.matrices.insert(result, node.input(0));
         } else if node.is("Concat") || (node.is("Cast") && stays_float) {
             self.matrices.insert(result, None);

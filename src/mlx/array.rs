@@ -27,6 +27,16 @@ pub struct Loan<'a> {
 }
 
 impl Loan<'_> {
+    /// Whether Metal can read it in place, and gains by that.
+    pub fn suits(tensor: &TensorView) -> bool {
+        /// The size of Metal's pages.
+        const PAGE: usize = 16 << 10;
+        /// Below this a copy is cheaper than mapping pages for the GPU is likely to be.
+        const LEAST: usize = 16 * PAGE;
+
+        tensor.bytes().len() >= LEAST && tensor.bytes().as_ptr().addr().is_multiple_of(PAGE)
+    }
+
     /// Otherwise the array is a copy, and the loan need not be held.
     pub fn is_in_place(&self) -> bool {
         !self.bytes.is_empty()
@@ -100,6 +110,11 @@ impl Array {
         self.lock_origin().clone()
     }
 
+    /// Later operations take the array as it is, and not as a view of another.
+    pub fn forget_origin(&self) {
+        drop(self.lock_origin().take());
+    }
+
     /// For a new handle.
     pub(super) fn with_origin(self, origin: Origin) -> Self {
         *self.lock_origin() = (!self.is_empty()).then_some(origin);
@@ -152,7 +167,7 @@ impl Array {
     }
 
     /// As `upload`, with the copying of all of them shared among threads.
-    fn upload_all(tensors: &[&TensorView]) -> Result<Vec<Self>> {
+    pub fn upload_all(tensors: &[&TensorView]) -> Result<Vec<Self>> {
         let (mut arrays, mut copies) = (Vec::new(), Vec::new());
         for tensor in tensors {
             guard::shape(tensor.shape())?;
@@ -170,14 +185,7 @@ impl Array {
     /// A loan must be held until all that reads it is evaluated, or MLX may write a result over the
     /// tensor. Results that `Loan::backs` must be copied before the loan ends.
     pub fn borrow_all<'a>(tensors: &[&'a TensorView], in_place: bool) -> Result<Vec<Loan<'a>>> {
-        /// The size of Metal's pages.
-        const PAGE: usize = 16 << 10;
-        /// Below this a copy is cheaper than mapping pages for the GPU is likely to be.
-        const LEAST: usize = 16 * PAGE;
-
-        let stays = |it: &TensorView| {
-            in_place && it.bytes().len() >= LEAST && it.bytes().as_ptr().addr().is_multiple_of(PAGE)
-        };
+        let stays = |it: &TensorView| in_place && Loan::suits(it);
         let moving: Vec<_> = tensors.iter().copied().filter(|it| !stays(it)).collect();
         let mut copies = Self::upload_all(&moving)?.into_iter();
         let loan = |&tensor: &&'a TensorView| match stays(tensor) {
@@ -303,13 +311,21 @@ impl Array {
         build!(on stream, &[], mlx_arange(0.0, count as f64, 1.0, sys::MLX_INT32))?.cast(dtype)
     }
 
-    /// The same elements, evaluated, in the memory that the device reads fastest. On CUDA an upload lies in
-    /// pages that move to the host whenever it touches a neighbour. Elsewhere there is only one memory.
-    pub fn to_resident(&self) -> Result<Self> {
+    /// The same elements, in the memory that the device reads fastest. On CUDA an upload lies in pages that
+    /// move to the host whenever it touches a neighbour. Elsewhere there is only one memory.
+    ///
+    /// `self` must be held until the result is evaluated, or MLX hands its buffer on in place of copying.
+    pub fn resident(&self) -> Result<Self> {
         if !device::has_own_memory()? || self.dtype() == DType::F64 {
             return Ok(self.clone());
         }
-        let copy = self.or_else(&Self::scalar(true, DType::Bool)?, self)?;
+        let dims = ints(self.shape())?;
+        build!([self] mlx_full(dims.as_ptr(), dims.len(), self.raw(), mlx_dtype(self.dtype())))
+    }
+
+    /// As `resident`, and evaluated.
+    pub fn to_resident(&self) -> Result<Self> {
+        let copy = self.resident()?;
         evaluate([&copy]).map(|()| copy)
     }
 
@@ -339,13 +355,16 @@ impl Array {
 
     /// The elements, on any thread, if `expose` was called.
     pub fn view(&self) -> Option<TensorView<'_>> {
-        let bytes = match self.is_empty() {
+        Tensor::new(self.dtype(), self.shape().to_vec(), self.exposed_bytes()?.into()).ok()
+    }
+
+    pub fn exposed_bytes(&self) -> Option<&[u8]> {
+        Some(match self.is_empty() {
             true => &[],
             // SAFETY: `expose` saw this many packed elements there. MLX only reuses the buffer of an array
             // that nobody else holds, and we hold this one.
             false => unsafe { std::slice::from_raw_parts(*self.0.data.get()?, self.byte_size()) },
-        };
-        Tensor::new(self.dtype(), self.shape().to_vec(), bytes.into()).ok()
+        })
     }
 
     /// Evaluates the array and returns one with the same elements whose `view` works.
@@ -365,7 +384,7 @@ impl Array {
 /// Computes the arrays and waits for them.
 pub fn evaluate<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
     device::selected()?;
-    let list = ArrayList::new(arrays.into_iter().inspect(|array| drop(array.lock_origin().take())));
+    let list = ArrayList::new(arrays.into_iter().inspect(|array| array.forget_origin()));
     census::count(&list)?;
     // SAFETY: the list is live, and we are on the thread that owns the streams.
     check(unsafe { sys::mlx_eval(list.0) })

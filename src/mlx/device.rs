@@ -28,6 +28,8 @@ pub struct DeviceInfo {
     pub description: String,
     /// Whether float32 products were seen to lose precision.
     pub rounds_to_tf32: bool,
+    /// Whether it can read the host's memory where it lies.
+    pub reads_in_place: bool,
 }
 
 /// What operations need to know of the selected device. Its handles are never freed.
@@ -94,12 +96,16 @@ fn describe(device: Device) -> Result<DeviceInfo> {
     let target = selected()?;
 
     if device == Device::Cpu {
-        return Ok(DeviceInfo { description: "cpu".into(), rounds_to_tf32: false });
+        return Ok(DeviceInfo { description: "cpu".into(), rounds_to_tf32: false, reads_in_place: false });
     }
 
     let name = Properties::of(target.handle)?.text(c"device_name").unwrap_or_default();
     let backend = if target.backend == Backend::Metal { "Metal" } else { "CUDA" };
-    Ok(DeviceInfo { description: format!("gpu ({backend}, {name})"), rounds_to_tf32: settle_tf32()? })
+    Ok(DeviceInfo {
+        description: format!("gpu ({backend}, {name})"),
+        rounds_to_tf32: settle_tf32()?,
+        reads_in_place: target.backend == Backend::Metal,
+    })
 }
 
 /// MLX reads `MLX_ENABLE_TF32` once, at its first float32 product, and has no call for it. So the

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import onnxruntime as ort
 
-from .._runtime import session
+from .._session import session
 
 Feed = dict[str, npt.NDArray[Any]]
 
