@@ -36,9 +36,12 @@ def _measure_once(engine: str, name: str, models: list[str], scratch: Path) -> l
     return [*(it * 1e3 for it in seconds), (peak_bytes() - before) / 2**20]
 
 
-def measure(engine: str, name: str, models: list[str], scratch: Path, processes: int) -> Start:
+def measure(
+    timed: list[str], name: str, models: list[str], scratch: Path, processes: int
+) -> dict[str, Start]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as child:
-        results = [
-            child.submit(_measure_once, engine, name, models, scratch).result() for _ in range(processes)
+        rounds = [
+            [child.submit(_measure_once, engine, name, models, scratch).result() for engine in timed]
+            for _ in range(processes)
         ]
-    return Start(*map(float, np.median(results, axis=0)))
+    return {engine: Start(*map(float, it)) for engine, it in zip(timed, np.median(rounds, axis=0))}
