@@ -50,9 +50,9 @@ def loads(monkeypatch):
     """How each try at a session got its model."""
     ways, create = [], _session._create
 
-    def recording(model, settings):
+    def recording(model, *settings):
         ways.append("mapped" if isinstance(model, bytes) else "plain")
-        return create(model, settings)
+        return create(model, *settings)
 
     monkeypatch.setattr(_session, "_create", recording)
     return ways
@@ -96,7 +96,7 @@ def test_the_outline_is_the_same_model(path):
     onnx.save(model := branches(), path)
     light = outline(str(path))
     assert len(light.model) < 1000
-    assert light.weight_sizes == [4 * SIDE**2] * 2
+    assert (light.weight_sizes, light.transposed_sizes) == ([4 * SIDE**2] * 2, [])
     again = onnx.load_from_string(light.model)
     onnx.load_external_data_for_model(again, str(path.parent))
     for tensor in (again.graph.initializer[0], again.graph.node[-1].attribute[0].g.initializer[0]):
@@ -144,12 +144,14 @@ def test_external_data_and_the_callers_options_load_plainly(path, loads):
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"weights": "int8"}])
-def test_a_large_tied_table_is_held_once(options, path, loads):
+def test_a_large_tied_table_is_held_once(options, path, loads, capfd):
     body = "e = Gather(table, ids) head = Transpose <perm = [1, 0]> (table) y = MatMul(e, head)"
     table, feed = normal(8200, 512, std=0.05), {"ids": i64([0, 8199])}
     onnx.save(model := parse(f"g (int64[N] ids) => (y) {{ {body} }}", table=table), path)
     session = load(path, **options)
     assert loads == MAPPED
+    assert outline(str(path)).transposed_sizes == [table.nbytes]
+    assert not capfd.readouterr().err
     share = {"precision": 1 / 2, "weights": 1 / 4}.get(next(iter(options), None), 1)
     assert ort_mlx.memory()[-1]["weights"] == pytest.approx(table.nbytes * share, rel=0.2)
     assert_same(session.run(None, feed), on_cpu(model).run(None, feed), 2e-2 if options else None)

@@ -15,7 +15,7 @@ _FIXED_SIZES = {1: 8, 5: 4}
 # Field numbers of onnx.proto.
 _MODEL_GRAPH = 7
 _GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 5, 11, 12
-_NODE_ATTRIBUTE, _ATTRIBUTE_GRAPH, _VALUE_NAME = 5, 6, 1
+_NODE_INPUT, _NODE_OP_TYPE, _NODE_ATTRIBUTE, _ATTRIBUTE_GRAPH, _VALUE_NAME = 1, 4, 5, 6, 1
 _TENSOR_NAME, _TENSOR_RAW_DATA, _TENSOR_EXTERNAL_DATA, _TENSOR_DATA_LOCATION = 8, 9, 13, 14
 _ENTRY_KEY, _ENTRY_VALUE = 1, 2
 _EXTERNAL = 1
@@ -26,6 +26,8 @@ class Outline:
     model: bytes
     # In bytes, of those that stayed in the file.
     weight_sizes: list[int]
+    # Of those among them that a Transpose reads.
+    transposed_sizes: list[int]
 
 
 class _Field(NamedTuple):
@@ -47,7 +49,8 @@ def _sized(number: int, content: bytes) -> bytes:
 class _Rewriter:
     def __init__(self, data: mmap.mmap, file_name: bytes) -> None:
         self.data, self.file_name = data, file_name
-        self.weight_sizes: list[int] = []
+        self.weights: list[tuple[set[bytes], int]] = []
+        self.transposed: set[bytes] = set()
 
     def read_varint(self, at: int, end: int) -> tuple[int, int]:
         value = 0
@@ -93,6 +96,11 @@ class _Rewriter:
 
     def graph(self, graph: _Field) -> bytes:
         fields = list(self.fields(graph))
+        transpose = _sized(_NODE_OP_TYPE, b"Transpose")
+        for it in fields:
+            is_small_node = it.number == _GRAPH_NODE and it.end - it.content < _LEAST_WEIGHT
+            if is_small_node and transpose in self.data[it.content : it.end]:
+                self.transposed |= self.texts(it, _NODE_INPUT)
         # ONNX Runtime would read these from the file on every run.
         edges = (it for it in fields if it.number in (_GRAPH_INPUT, _GRAPH_OUTPUT))
         kept = {name for edge in edges for name in self.texts(edge, _VALUE_NAME)}
@@ -108,10 +116,10 @@ class _Rewriter:
 
     def weight(self, tensor: _Field, kept: set[bytes]) -> bytes:
         raws = [it for it in self.fields(tensor) if it.number == _TENSOR_RAW_DATA]
-        if len(raws) != 1 or self.texts(tensor, _TENSOR_NAME) & kept:
+        if len(raws) != 1 or (names := self.texts(tensor, _TENSOR_NAME)) & kept:
             return self.data[tensor.content : tensor.end]
         [raw] = raws
-        self.weight_sizes.append(size := raw.end - raw.content)
+        self.weights.append((names, size := raw.end - raw.content))
         entries = {b"location": self.file_name, b"offset": b"%d" % raw.content, b"length": b"%d" % size}
         return b"".join(
             [
@@ -131,6 +139,7 @@ def outline(path: str) -> Outline:
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         rewriter = _Rewriter(data, os.fsencode(os.path.basename(path)))
         model = rewriter.model()
-    if model.count(_sized(_ENTRY_KEY, b"location")) != len(rewriter.weight_sizes):
+    if model.count(_sized(_ENTRY_KEY, b"location")) != len(rewriter.weights):
         raise ValueError("the model has external data")
-    return Outline(model, rewriter.weight_sizes)
+    transposed = [size for names, size in rewriter.weights if names & rewriter.transposed]
+    return Outline(model, [size for _, size in rewriter.weights], transposed)

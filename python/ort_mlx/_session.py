@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnxruntime as ort
 
@@ -38,9 +38,11 @@ def _selecting_mlx(settings: ort.SessionOptions, options: Mapping[str, OptionVal
     return settings
 
 
-def _create(model: StrPath | bytes, settings: ort.SessionOptions) -> ort.InferenceSession:
+def _create(
+    model: StrPath | bytes, settings: ort.SessionOptions, skipped: Sequence[str] = ()
+) -> ort.InferenceSession:
     # With its fallback on, Python would answer some errors by quietly moving the session to the CPU.
-    return ort.InferenceSession(model, settings, enable_fallback=False)
+    return ort.InferenceSession(model, settings, enable_fallback=False, disabled_optimizers=skipped)
 
 
 def _version(path: str) -> tuple[int, ...]:
@@ -58,12 +60,11 @@ def _from_mapping(path: str, options: Mapping[str, OptionValue]) -> ort.Inferenc
     settings.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", os.path.dirname(file)
     )
-    # Folding would copy a tied embedding table to transpose it, where we take a view.
-    if (largest := max(light.weight_sizes)) >= _LEAST_UNFOLDED and _NEED_FOLDING.isdisjoint(options):
-        settings.add_session_config_entry(
-            "optimization.constant_folding_max_output_size_in_bytes", str(largest - 1)
-        )
-    made = _create(light.model, _selecting_mlx(settings, {**options, "mapped_from": path}))
+    # Folding would copy a tied embedding table to transpose it, where we take a view. But it stays on if other
+    # weights are transposed, since sibling products are merged only once those are folded.
+    is_tied = len(light.transposed_sizes) == 1 and light.transposed_sizes[0] >= _LEAST_UNFOLDED
+    skipped = ["ConstantFolding"] if is_tied and _NEED_FOLDING.isdisjoint(options) else []
+    made = _create(light.model, _selecting_mlx(settings, {**options, "mapped_from": path}), skipped)
     # `set_providers` loads the model anew from these, and other libraries read the path.
     made._model_path, made._model_bytes = path, None
     made._sess_options = made._sess_options_initial = _selecting_mlx(ort.SessionOptions(), options)
