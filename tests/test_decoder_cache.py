@@ -262,7 +262,7 @@ def test_nothing_is_built_or_compiled_for_later_tokens(mode, capfd):
     assert re.search("compiled stage 1 of 1", capfd.readouterr().err)
     for length in range(6, 270):
         pair.run(1, length)
-    assert not re.search("(built|compiled) stage", capfd.readouterr().err)
+    assert not re.search("(built|recorded|compiled) stage", capfd.readouterr().err)
 
 
 def test_keys_and_values_of_different_lengths_are_refused():

@@ -25,7 +25,7 @@ from onnx import helper
 
 
 def traces(capfd):
-    return re.findall(r"(built|compiled) stage (\d+ of \d+)", capfd.readouterr().err)
+    return re.findall(r"(built|recorded|compiled) stage (\d+ of \d+)", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_the_least_recently_used_signature_goes_first(capfd):
     assert run(1) == ["built"]
 
 
-def test_new_signatures_are_compiled_at_once_while_others_come_back(capfd):
+def test_new_signatures_are_recorded_at_once_while_others_come_back(capfd):
     session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), log_level=0)
 
     def run(*sizes):
@@ -67,8 +67,11 @@ def test_new_signatures_are_compiled_at_once_while_others_come_back(capfd):
         return [how for how, _ in traces(capfd)]
 
     assert run(*np.repeat(range(1, 21), 2)) == ["built", "compiled"] * 20
-    assert run(*range(21, 29), *range(21, 29)) == ["built"] * 8 + ["compiled"] * 8
-    assert run(29, 30, 29) == ["compiled"] * 2
+    assert run(*range(21, 29), *range(21, 29)) == ["built"] * 8 + ["recorded"] * 8
+    assert run(29, 30, 29) == ["recorded"] * 2
+    assert run(29) == ["compiled"]
+    assert run(*[30, 29] * 8) == []
+    assert run(30, 29, 30) == ["compiled"]
     run(*range(31, 1025))
     assert run(1025) == ["built"]
 

@@ -6,8 +6,9 @@ from harness import assert_same, i64, on_cpu, on_mlx
 from onnx import helper, numpy_helper
 from properties import PROPERTIES, Draw
 
-# (shapes, values): built directly, compiled, replayed, and the same for a second set of shapes.
-RUNS = [(0, 0), (0, 1), (0, 2), (1, 3), (1, 4), (0, 5), (2, 6)]
+# (shapes, values): one set of shapes is built directly, compiled and replayed. Another comes back after
+# others, so it is recorded and replayed before it is compiled.
+RUNS = [(0, 0), (0, 1), (0, 2), (1, 3), (2, 6), (1, 4), (0, 5), (1, 7), (1, 8)]
 
 
 def feed_through_views(model, feed, rng):

@@ -80,7 +80,7 @@ def test_random_graphs(seeds, record_property):
         for _ in range(10):
             values.append(graph.grow(*map(str, graph.rng.choice(values[-4:], 2))))
         shapes = [(n, CHANNELS, h, w) for n, h, w in graph.rng.integers(1, 5, (2, 3))]
-        feeds = [{"x": f32(graph.rng.normal(size=shapes[which]))} for which in (0, 0, 0, 1, 1, 0)]
+        feeds = [{"x": f32(graph.rng.normal(size=shapes[which]))} for which in (0, 0, 0, 1, 0, 1, 0, 1, 1)]
         model = make_model(graph.nodes, feeds[0], {*values[-2:], values[5]}, graph.weights)
         ours, reference = on_mlx(model), on_cpu(model)
         for feed in feeds:

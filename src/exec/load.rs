@@ -4,7 +4,7 @@
 //! dropped once what was made from it is ready, so loading never holds much more than the result.
 
 use super::constants::{Batch, Shared, Table, Task};
-use super::stretch::Signatures;
+use super::history::History;
 use super::{Program, Settings};
 use crate::error::Result;
 use crate::ir::{Constant, WeightSource};
@@ -50,12 +50,12 @@ impl<'a> Loader<'a> {
             bodies.push(plans.into_iter().map(|body| self.load(body)).collect::<Result<_>>()?);
         }
         let steps = plan.stages.iter().flat_map(Stage::steps).count();
-        let signatures = plan
+        let histories = plan
             .stages
             .iter()
-            .map(|stage| stage.stretches.iter().map(|_| Signatures::new(steps)).collect())
+            .map(|stage| stage.stretches.iter().map(|_| History::new(steps)).collect())
             .collect();
-        Ok(Program { plan, settings: self.settings.clone(), first_constant, signatures, bodies })
+        Ok(Program { plan, settings: self.settings.clone(), first_constant, histories, bodies })
     }
 
     fn load_constants(&mut self, plan: &Plan) -> Result<Vec<Option<Value>>> {

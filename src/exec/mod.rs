@@ -4,6 +4,7 @@
 mod caches;
 mod constants;
 mod control;
+mod history;
 mod load;
 mod mirrors;
 mod outputs;
@@ -71,7 +72,7 @@ struct Program {
     /// Where its slots begin among the partition's constants.
     first_constant: usize,
     /// By stage and stretch.
-    signatures: Vec<Vec<stretch::Signatures>>,
+    histories: Vec<Vec<history::History>>,
     /// By stage: the bodies of its control-flow step.
     bodies: Vec<Vec<Program>>,
 }

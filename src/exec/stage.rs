@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::caches::{StageCaches, Update};
+use super::history::Way;
 use super::signature::{self, Outline};
-use super::stretch::{Builder, Way};
+use super::stretch::Builder;
 use super::{Constants, Fed, Program};
 use crate::error::{Error, Result};
 use crate::log::Level;
@@ -86,7 +87,7 @@ impl GraphRun<'_> {
             Err(Error::Mlx(cause)) if self.ways.iter().any(|&way| way != Way::Built) => {
                 let ways = self.ways.clone();
                 let results = self.attempt(false)?;
-                let suspects = self.program.signatures[self.index].iter().zip(ways);
+                let suspects = self.program.histories[self.index].iter().zip(ways);
                 suspects.filter(|it| it.1 != Way::Built).for_each(|it| it.0.never_compile_latest());
                 self.notes.push((
                     Level::Warning,
@@ -112,8 +113,8 @@ impl GraphRun<'_> {
     }
 
     fn build(&mut self, caches: &StageCaches, may_compile: bool) -> Result<Lazy> {
-        let Program { plan, settings, signatures, .. } = self.program;
-        let direct = Direct::new(caches, may_compile && settings.fuses());
+        let Program { plan, settings, histories, .. } = self.program;
+        let direct = Direct::new(Some(caches), may_compile && settings.fuses());
         let mut builder = Builder::new(
             self.program,
             self.constants,
@@ -124,12 +125,12 @@ impl GraphRun<'_> {
         mlx::take_attention_counts();
         mlx::replace_launch_count(0);
         self.ways = vec![Way::Built; self.stage.stretches.len()];
-        for ((stretch, signatures), way) in
-            self.stage.stretches.iter().zip(&signatures[self.index]).zip(&mut self.ways)
+        for ((stretch, history), way) in
+            self.stage.stretches.iter().zip(&histories[self.index]).zip(&mut self.ways)
         {
             match &mut self.times {
                 Some(times) => add_and_time(&mut builder, stretch, self.fed, times)?,
-                None if may_compile && stretch.can_compile => builder.add(stretch, signatures, way)?,
+                None if may_compile && stretch.can_compile => builder.add(stretch, history, way)?,
                 None => builder.add_directly(stretch)?,
             }
         }
@@ -160,7 +161,11 @@ impl GraphRun<'_> {
         let (attention, launches) = (mlx::take_attention_counts(), mlx::replace_launch_count(0));
         let note = format!(
             "{} stage {} of {}: {} steps, {} attention calls that Metal fuses, {} that it does not; {launches} launches of our own kernels; {replayed} steps were replayed",
-            if compiled > 0 { "compiled" } else { "built" },
+            match (compiled, steps(Way::Recorded)) {
+                (0, 0) => "built",
+                (0, _) => "recorded",
+                _ => "compiled",
+            },
             self.index + 1,
             self.program.plan.stages.len(),
             self.stage.steps().count(),

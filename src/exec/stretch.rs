@@ -1,91 +1,15 @@
-//! Adds one stretch to a stage's lazy graph: built directly at first, compiled once its signature repeats.
+//! Adds one stretch to a stage's lazy graph: built directly at first, from a tape once its signature repeats.
 
-use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-use lru::LruCache;
-
+use super::history::{History, Traced, Way};
 use super::repeats::{Call, Repeats};
 use super::signature::{self, Outline, Signature};
 use super::trace::trace_step;
 use super::{Constants, Program, missing};
 use crate::error::Result;
-use crate::lowering::{Check, Checks, Direct, Value};
+use crate::lowering::{Checks, Direct, Value};
 use crate::mlx::{Array, Tape};
 use crate::options::Compile;
 use crate::plan::{Slot, Step, Stretch};
-
-/// A compiled graph holds no activations, but it does hold a node for each operation. So a plan keeps as many
-/// signatures as make about this many steps.
-const COMPILED_STEPS: usize = 1 << 17;
-const FEWEST_SIGNATURES: usize = 32;
-const MOST_SIGNATURES: usize = 1024;
-/// Once this many signatures have come back after others, new ones are expected to.
-const TELLING_RETURNS: usize = 8;
-
-/// What tracing learns besides the arrays. It holds for every run with the same signature.
-#[derive(Default)]
-struct Traced {
-    outputs: Vec<Outline>,
-    checks: Vec<(Arc<str>, Check)>,
-}
-
-enum Entry {
-    SeenOnce,
-    Compiled(Tape, Traced),
-    /// Its compiled graph failed where the plain one worked.
-    NeverCompile,
-}
-
-/// A stretch's recent signatures, and the compiled graphs of those that repeated.
-pub struct Signatures(Mutex<Known>);
-
-struct Known {
-    entries: LruCache<Signature, Entry>,
-    /// How many came a second time with others in between.
-    returns: usize,
-}
-
-impl Known {
-    /// If so, building a new signature's graph directly would only add to the cost of compiling it.
-    fn expects_repeats(&self) -> bool {
-        self.returns >= TELLING_RETURNS && self.entries.len() < self.entries.cap().get()
-    }
-}
-
-impl Signatures {
-    /// For a stretch of a plan with that many steps.
-    pub fn new(plan_steps: usize) -> Self {
-        let capacity = (COMPILED_STEPS / plan_steps.max(1)).clamp(FEWEST_SIGNATURES, MOST_SIGNATURES);
-        let mut entries = LruCache::unbounded();
-        entries.resize(NonZeroUsize::new(capacity).expect("a positive capacity"));
-        Self(Mutex::new(Known { entries, returns: 0 }))
-    }
-
-    /// Only the MLX thread locks, so this never waits.
-    fn lock(&self) -> MutexGuard<'_, Known> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn clear(&self) {
-        let mut known = self.lock();
-        known.entries.clear();
-        known.returns = 0;
-    }
-
-    pub fn never_compile_latest(&self) {
-        if let Some((_, entry)) = self.lock().entries.iter_mut().next() {
-            *entry = Entry::NeverCompile;
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
-    Built,
-    Compiled,
-    Replayed,
-}
 
 /// A lazy graph in the making.
 pub struct Builder<'a> {
@@ -155,41 +79,49 @@ impl<'a> Builder<'a> {
     }
 
     /// Sets `way` before it tries that way, so that the caller knows what a failure is to be blamed on.
-    pub fn add(&mut self, stretch: &'a Stretch, signatures: &Signatures, way: &mut Way) -> Result<()> {
+    pub fn add(&mut self, stretch: &'a Stretch, history: &History, way: &mut Way) -> Result<()> {
         let (signature, inputs) = self.split(&stretch.live_in)?;
-        let mut known = signatures.lock();
-        let (program, constants) = (self.program, self.constants);
-        let fuse = program.settings.fuses() && !stretch.uses_float64;
-        // A decoder's lengths come round again in its next generation, which is no reason to compile each.
-        let just_seen = known.entries.iter().next().is_some_and(|latest| *latest.0 == signature);
-        let waits = program.settings.compile == Compile::Auto && !just_seen;
-        let expects_repeats = known.expects_repeats();
-        match known.entries.get(&signature) {
-            Some(Entry::Compiled(tape, traced)) => {
-                *way = Way::Replayed;
-                self.adopt(stretch, traced, tape.replay(&inputs)?)
-            }
-            Some(Entry::NeverCompile) => self.add_directly(stretch),
-            Some(Entry::SeenOnce) if waits && stretch.in_decoder => self.add_directly(stretch),
-            None if waits && !expects_repeats => {
-                known.entries.put(signature, Entry::SeenOnce);
-                self.add_directly(stretch)
-            }
-            Some(Entry::SeenOnce) | None => {
-                *way = Way::Compiled;
-                let is_back = known.entries.put(signature.clone(), Entry::SeenOnce).is_some() && waits;
-                known.returns += usize::from(is_back);
-                let mut traced = Traced::default();
-                let tape = Tape::record(&inputs, fuse, &program.settings.precomputed, &mut |inputs| {
-                    let arrays;
-                    (traced, arrays) = trace(program, constants, stretch, &signature, inputs)?;
-                    Ok(arrays)
-                })?;
-                self.adopt(stretch, &traced, tape.replay(&inputs)?)?;
-                known.entries.put(signature, Entry::Compiled(tape, traced));
-                Ok(())
+        let mut known = history.lock();
+        *way = known.visit(&signature, self.program.settings.compile == Compile::Always, stretch.in_decoder);
+        match *way {
+            Way::Built => return self.add_directly(stretch),
+            Way::Replayed => {}
+            Way::Recorded | Way::Compiled => {
+                let (tape, traced) = self.make_tape(stretch, &signature, &inputs, *way)?;
+                known.keep(signature, *way, tape, traced);
             }
         }
+        let (tape, traced) = known.latest_tape().expect("it was kept, now or earlier");
+        self.adopt(stretch, traced, tape.replay(&inputs)?)
+    }
+
+    fn make_tape(
+        &self,
+        stretch: &Stretch,
+        signature: &Signature,
+        like: &[Array],
+        way: Way,
+    ) -> Result<(Tape, Traced)> {
+        let Self { program, constants, .. } = *self;
+        let (fuse, group) =
+            (program.settings.fuses() && !stretch.uses_float64, &program.settings.precomputed);
+        let direct = (way == Way::Recorded).then(|| Direct::new(None, fuse));
+        let mut traced = Traced::default();
+        // The tape's arrays are the live-out values' and then the witnesses.
+        let mut trace = |inputs: Vec<Array>| {
+            let values = signature::join(signature, &mut inputs.into_iter())?;
+            let mut builder = Builder::new(program, constants, direct.as_ref(), &stretch.live_in, values);
+            builder.add_directly(stretch)?;
+            let (outputs, mut arrays) = builder.split(&stretch.live_out)?;
+            arrays.extend(builder.checks.witnesses);
+            traced = Traced { outputs, checks: builder.checks.list };
+            Ok(arrays)
+        };
+        let tape = match way {
+            Way::Recorded => Tape::record(like, group, &mut trace),
+            _ => Tape::compile(like, fuse, group, &mut trace),
+        }?;
+        Ok((tape, traced))
     }
 
     fn adopt(&mut self, stretch: &Stretch, traced: &Traced, arrays: Vec<Array>) -> Result<()> {
@@ -199,25 +131,4 @@ impl<'a> Builder<'a> {
         self.checks.witnesses.extend(arrays);
         Ok(())
     }
-}
-
-/// The graph that MLX compiles. Its arrays are the live-out values' and then the witnesses.
-fn trace(
-    program: &Program,
-    constants: &Constants,
-    stretch: &Stretch,
-    signature: &Signature,
-    inputs: Vec<Array>,
-) -> Result<(Traced, Vec<Array>)> {
-    let mut builder = Builder::new(
-        program,
-        constants,
-        None,
-        &stretch.live_in,
-        signature::join(signature, &mut inputs.into_iter())?,
-    );
-    builder.add_directly(stretch)?;
-    let (outputs, mut arrays) = builder.split(&stretch.live_out)?;
-    arrays.extend(builder.checks.witnesses);
-    Ok((Traced { outputs, checks: builder.checks.list }, arrays))
 }

@@ -124,9 +124,10 @@ impl Context<'_> {
         }
         let rows = match pasts.map(|pasts| pasts.map(|past| self.value(past))) {
             Some([Value::Caller(keys), Value::Caller(values)]) => {
-                let direct =
-                    self.direct.ok_or_else(|| Error::Internal("a cache is in a compiled graph".into()))?;
-                let rows = direct.caches.extend([keys, values], new, growth)?;
+                let caches = self.direct.and_then(|direct| direct.caches);
+                let caches =
+                    caches.ok_or_else(|| Error::Internal("a cache is in a compiled graph".into()))?;
+                let rows = caches.extend([keys, values], new, growth)?;
                 let shape = || shape::splice(&keys.shape, 2, &[growth.capacity]);
                 let presents =
                     [keys, values].map(|past| Value::Caller(CallerCache { shape: shape(), ..**past }.into()));

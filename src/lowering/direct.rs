@@ -1,4 +1,4 @@
-//! What a step can use only while it is built for one run, outside any compiled graph.
+//! What a step can use only while MLX is not compiling it.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -8,7 +8,8 @@ use crate::error::Result;
 use crate::mlx::Array;
 
 pub struct Direct<'a> {
-    pub caches: &'a dyn CallerCaches,
+    /// `None` while a graph is recorded for later runs.
+    pub caches: Option<&'a dyn CallerCaches>,
     /// Whether the session lets MLX compile kernels.
     pub fuses: bool,
     shared: RefCell<Vec<Shared>>,
@@ -21,7 +22,7 @@ struct Shared {
 }
 
 impl<'a> Direct<'a> {
-    pub fn new(caches: &'a dyn CallerCaches, fuses: bool) -> Self {
+    pub fn new(caches: Option<&'a dyn CallerCaches>, fuses: bool) -> Self {
         Self { caches, fuses, shared: RefCell::default() }
     }
 }

@@ -124,7 +124,8 @@ class Tape {
     for (const array& it : order) {
       if (is_leaf(it)) counted.insert(it.data_shared_ptr().get());
     }
-    mlx::core::eval(constants_);
+    // The run that follows waits for them.
+    mlx::core::async_eval(constants_);
     for (const array& it : constants_) {
       if (counted.insert(it.data_shared_ptr().get()).second) bytes_ += it.data_size() * it.itemsize();
     }

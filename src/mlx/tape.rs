@@ -1,4 +1,4 @@
-//! Graphs that MLX has simplified and fused, recorded for replay. `tape.cpp` holds them.
+//! Graphs recorded for replay. `tape.cpp` holds them.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -35,6 +35,8 @@ impl Precomputed {
     }
 }
 
+type Trace<'a> = dyn FnMut(Vec<Array>) -> Result<Vec<Array>> + 'a;
+
 pub struct Tape {
     raw: *mut c_void,
     inputs: usize,
@@ -47,12 +49,12 @@ unsafe impl Send for Tape {}
 
 impl Tape {
     /// Gets the graph from `trace`, which must not evaluate anything, for inputs like these.
-    pub fn record(
-        like: &[Array],
-        fuse: bool,
-        group: &Arc<Precomputed>,
-        trace: &mut dyn FnMut(Vec<Array>) -> Result<Vec<Array>>,
-    ) -> Result<Self> {
+    pub fn record(like: &[Array], group: &Arc<Precomputed>, trace: &mut Trace) -> Result<Self> {
+        Self::of(like, group, |placeholders| Ok(ArrayList::new(&trace(placeholders.to_vec()?)?)))
+    }
+
+    /// As `record`, after MLX has simplified the graph.
+    pub fn compile(like: &[Array], fuse: bool, group: &Arc<Precomputed>, trace: &mut Trace) -> Result<Self> {
         let compiled = Compiled::new();
         Self::of(like, group, |placeholders| compiled.call(placeholders, fuse, trace))
     }

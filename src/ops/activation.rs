@@ -8,7 +8,7 @@ use super::{Op, microsoft, onnx};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::Types;
 use crate::lowering::{Lowering, Reader};
-use crate::mlx::Array;
+use crate::mlx::{Array, Formula};
 
 pub const OPS: &[Op] = &[
     onnx("Relu", 6..=14, |node| unary(node, Types::NUMERIC, |x| x.maximum(0))),
@@ -28,11 +28,14 @@ pub const OPS: &[Op] = &[
     onnx("Shrink", 9..=9, shrink),
     onnx("PRelu", 7..=16, parametric_relu),
     onnx("Clip", 6..=13, clip),
-    microsoft("Gelu", |node| biased(node, Activation::Gelu)).limits(NO_FLOAT64),
-    microsoft("BiasGelu", |node| biased(node, Activation::Gelu)).limits(NO_FLOAT64),
-    microsoft("FastGelu", |node| biased(node, Activation::TanhGelu)).limits(NO_FLOAT64),
+    microsoft("Gelu", |node| biased(node, &GELU)).limits(NO_FLOAT64),
+    microsoft("BiasGelu", |node| biased(node, &GELU)).limits(NO_FLOAT64),
+    microsoft("FastGelu", |node| biased(node, &TANH_GELU)).limits(NO_FLOAT64),
     microsoft("QuickGelu", |node| with_alpha(node, 1.702, Activation::Swish)),
 ];
+
+static GELU: Formula<1> = Formula::new(|[x]| Activation::Gelu.of(x));
+static TANH_GELU: Formula<1> = Formula::new(|[x]| Activation::TanhGelu.of(x));
 
 /// Also what recurrent ops and fused convolutions name in their attributes.
 #[derive(Debug, Clone, Copy)]
@@ -113,16 +116,16 @@ fn hard_sigmoid(node: &mut Reader) -> Result<Lowering, Decline> {
 }
 
 fn gelu(node: &mut Reader) -> Result<Lowering, Decline> {
-    let form = node.choice("approximate", &[("none", Activation::Gelu), ("tanh", Activation::TanhGelu)])?;
+    let form = node.choice("approximate", &[("none", &GELU), ("tanh", &TANH_GELU)])?;
     biased(node, form)
 }
 
-fn biased(node: &mut Reader, activation: Activation) -> Result<Lowering, Decline> {
+fn biased(node: &mut Reader, formula: &'static Formula<1>) -> Result<Lowering, Decline> {
     let x = node.input(0, Types::GPU_FLOAT)?;
     let bias = node.optional_like(1, x)?;
     let lowering = Lowering::new(move |cx| match cx.optional(bias)? {
-        Some(bias) => cx.array(x)?.widened(|x| activation.of(&x.add(bias.widen()?)?)),
-        None => activation.of(&cx.array(x)?),
+        Some(bias) => cx.array(x)?.widened(|x| formula.apply([x.add(bias.widen()?)?], cx.fuses_formulas())),
+        None => formula.apply([cx.array(x)?], cx.fuses_formulas()),
     });
     Ok(lowering.elementwise())
 }
