@@ -24,7 +24,8 @@ pub struct Formula<const N: usize> {
 }
 
 impl<const N: usize> Formula<N> {
-    /// `formula` must not read a shape.
+    /// `formula` must not read a shape. A number that `Array::scalar` does not paste must be an operand, since
+    /// MLX cannot trace a bit cast without shapes.
     pub const fn new(formula: fn(&[Array; N]) -> Result<Array>) -> Self {
         Self { formula, compiled: LazyLock::new(|| Compiled { id: next_id(), shapeless: true }) }
     }

@@ -28,14 +28,11 @@ pub const OPS: &[Op] = &[
     onnx("Shrink", 9..=9, shrink),
     onnx("PRelu", 7..=16, parametric_relu),
     onnx("Clip", 6..=13, clip),
-    microsoft("Gelu", |node| biased(node, &GELU)).limits(NO_FLOAT64),
-    microsoft("BiasGelu", |node| biased(node, &GELU)).limits(NO_FLOAT64),
-    microsoft("FastGelu", |node| biased(node, &TANH_GELU)).limits(NO_FLOAT64),
+    microsoft("Gelu", |node| biased(node, exact_gelu)).limits(NO_FLOAT64),
+    microsoft("BiasGelu", |node| biased(node, exact_gelu)).limits(NO_FLOAT64),
+    microsoft("FastGelu", |node| biased(node, tanh_gelu)).limits(NO_FLOAT64),
     microsoft("QuickGelu", |node| with_alpha(node, 1.702, Activation::Swish)),
 ];
-
-static GELU: Formula<1> = Formula::new(|[x]| Activation::Gelu.of(x));
-static TANH_GELU: Formula<1> = Formula::new(|[x]| Activation::TanhGelu.of(x));
 
 /// Also what recurrent ops and fused convolutions name in their attributes.
 #[derive(Debug, Clone, Copy)]
@@ -47,7 +44,6 @@ pub enum Activation {
     Softsign,
     Mish,
     HardSwish,
-    Gelu,
     TanhGelu,
     LeakyRelu(f64),
     ThresholdedRelu(f64),
@@ -71,11 +67,7 @@ impl Activation {
             Self::Softsign => x.div(x.abs()?.add(1)?),
             Self::Mish => x.mul(Self::Softplus.of(x)?.tanh()?),
             Self::HardSwish => x.mul(Self::HardSigmoid(1.0 / 6.0, 0.5).of(x)?),
-            Self::Gelu => x.mul(0.5)?.mul(x.mul(FRAC_1_SQRT_2)?.erf()?.add(1)?),
-            Self::TanhGelu => {
-                let slope = (2.0 / PI).sqrt();
-                x.mul(0.5)?.mul(x.square()?.mul(0.044715 * slope)?.add(slope)?.mul(x)?.tanh()?.add(1)?)
-            }
+            Self::TanhGelu => tanh_gelu(x, false),
             Self::LeakyRelu(alpha) => x.or_else(&x.ge(0)?, x.mul(alpha)?),
             Self::ThresholdedRelu(alpha) => x.or_else(&x.gt(alpha)?, 0),
             Self::Elu(alpha) => x.or_else(&x.ge(0)?, x.expm1()?.mul(alpha)?),
@@ -89,6 +81,23 @@ impl Activation {
             Self::Clip(low, high) => x.clamp(low, high),
         })
     }
+}
+
+/// Takes whether it may be a kernel of its own.
+type Gelu = fn(&Array, bool) -> Result<Array>;
+
+fn exact_gelu(x: &Array, fuse: bool) -> Result<Array> {
+    static FORMULA: Formula<2> =
+        Formula::new(|[x, slope]| x.widened(|x| x.mul(0.5)?.mul(x.mul(slope)?.erf()?.add(1)?)));
+    FORMULA.apply([x.clone(), Array::scalar(FRAC_1_SQRT_2, x.dtype().widened())?], fuse)
+}
+
+fn tanh_gelu(x: &Array, fuse: bool) -> Result<Array> {
+    static FORMULA: Formula<3> = Formula::new(|[x, slope, bend]| {
+        x.widened(|x| x.mul(0.5)?.mul(x.square()?.mul(bend)?.add(slope)?.mul(x)?.tanh()?.add(1)?))
+    });
+    let (slope, scalar) = ((2.0 / PI).sqrt(), |value: f64| Array::scalar(value, x.dtype().widened()));
+    FORMULA.apply([x.clone(), scalar(slope)?, scalar(0.044715 * slope)?], fuse)
 }
 
 fn apply(node: &mut Reader, activation: Activation) -> Result<Lowering, Decline> {
@@ -116,16 +125,16 @@ fn hard_sigmoid(node: &mut Reader) -> Result<Lowering, Decline> {
 }
 
 fn gelu(node: &mut Reader) -> Result<Lowering, Decline> {
-    let form = node.choice("approximate", &[("none", &GELU), ("tanh", &TANH_GELU)])?;
+    let form = node.choice("approximate", &[("none", exact_gelu as Gelu), ("tanh", tanh_gelu)])?;
     biased(node, form)
 }
 
-fn biased(node: &mut Reader, formula: &'static Formula<1>) -> Result<Lowering, Decline> {
+fn biased(node: &mut Reader, form: Gelu) -> Result<Lowering, Decline> {
     let x = node.input(0, Types::GPU_FLOAT)?;
     let bias = node.optional_like(1, x)?;
     let lowering = Lowering::new(move |cx| match cx.optional(bias)? {
-        Some(bias) => cx.array(x)?.widened(|x| formula.apply([x.add(bias.widen()?)?], cx.fuses_formulas())),
-        None => formula.apply([cx.array(x)?], cx.fuses_formulas()),
+        Some(bias) => cx.array(x)?.widened(|x| form(&x.add(bias.widen()?)?, cx.fuses_formulas())),
+        None => form(&cx.array(x)?, cx.fuses_formulas()),
     });
     Ok(lowering.elementwise())
 }
@@ -168,4 +177,31 @@ fn clip(node: &mut Reader) -> Result<Lowering, Decline> {
         high.map_or(Ok(x.clone()), |high| x.minimum(bound(high)?))
     });
     Ok(lowering.elementwise())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ir::DType;
+    use crate::mlx::{self, Device};
+
+    /// Sessions on the CPU device do not take this way.
+    #[test]
+    fn gelu_as_one_kernel_serves_every_shape() {
+        let shapes: [&[i64]; 5] = [&[1, 1], &[3, 4], &[1, 7], &[5, 1], &[]];
+        for form in [exact_gelu as Gelu, tanh_gelu] {
+            for (dtype, shape) in
+                [DType::F32, DType::F16].into_iter().flat_map(|it| shapes.map(|shape| (it, shape)))
+            {
+                let gap = mlx::run(Device::Cpu, || {
+                    let values = (0..shape.iter().product()).map(|at: i64| at as f64 * 0.6 - 2.0);
+                    let x = Array::vector(dtype, values)?.reshape(shape)?;
+                    let (fused, composed) = (form(&x, true)?, form(&x, false)?);
+                    assert_eq!((fused.dtype(), fused.shape()), (dtype, shape));
+                    fused.widen()?.sub(composed.widen()?)?.abs()?.gt(1e-6)?.cast(DType::I64)?.to_host()
+                });
+                assert!(gap.unwrap().ints().iter().all(|&it| it == 0), "{dtype} {shape:?}");
+            }
+        }
+    }
 }
