@@ -60,8 +60,8 @@ def _from_mapping(path: str, options: Mapping[str, OptionValue]) -> ort.Inferenc
     settings.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", os.path.dirname(file)
     )
-    # Folding would copy a tied embedding table to transpose it, where we take a view. But it stays on if other
-    # weights are transposed, since sibling products are merged only once those are folded.
+    # Folding would copy a tied embedding table to transpose it, where we take a view. But it stays on if
+    # other weights are transposed, since sibling products are merged only once those are folded.
     is_tied = len(light.transposed_sizes) == 1 and light.transposed_sizes[0] >= _LEAST_UNFOLDED
     skipped = ["ConstantFolding"] if is_tied and _NEED_FOLDING.isdisjoint(options) else []
     made = _create(light.model, _selecting_mlx(settings, {**options, "mapped_from": path}), skipped)
