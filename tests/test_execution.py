@@ -2,10 +2,13 @@
 
 import itertools
 import mmap
+import os
 import re
+import time
 
 import numpy as np
 import onnxruntime as ort
+import ort_mlx
 import pytest
 from harness import (
     Const,
@@ -20,6 +23,7 @@ from harness import (
     on_cpu,
     on_mlx,
     parse,
+    session_options,
 )
 from onnx import helper
 
@@ -74,6 +78,28 @@ def test_new_signatures_are_recorded_at_once_while_others_come_back(capfd):
     assert run(30, 29, 30) == ["compiled"]
     run(*range(31, 1025))
     assert run(1025) == ["built"]
+
+
+def callers_busy_share(spinning):
+    layers = " ".join(f"v{n + 1} = Softmax(v{n})" for n in range(100))
+    model, options = parse(f"g (float[4] v0) => (v100) {{ {layers} }}"), session_options()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", spinning)
+    session, feed = ort_mlx.session(model.SerializeToString(), options), {"v0": normal(4)}
+    for _ in range(3):
+        assert_same(session.run(None, feed), on_cpu(model).run(None, feed))
+    busy, start = time.thread_time(), time.perf_counter()
+    while time.perf_counter() < start + 0.5:
+        session.run(None, feed)
+    return (time.thread_time() - busy) / (time.perf_counter() - start)
+
+
+def test_the_caller_spins_during_short_runs_only_if_it_may():
+    asleep, awake = map(callers_busy_share, "01")
+    assert asleep < 0.5
+    # Elsewhere a container's quota may leave no core free.
+    if ort_mlx.get_device() != "cpu" and os.cpu_count() >= 4:
+        assert awake > 2 * asleep
 
 
 def test_shape_arithmetic_cuts_no_stage(capfd):

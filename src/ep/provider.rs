@@ -7,6 +7,7 @@ use super::compute::Kernel;
 use super::session::Session;
 use super::{NAME, guard, release};
 use crate::error::Result;
+use crate::mlx::Wait;
 use crate::ort::{Api, GraphRef, Logger, NodeRef, call, sys};
 
 const OPTION_PREFIX: &str = "ep.mlxexecutionprovider.";
@@ -31,6 +32,12 @@ impl Provider {
         // SAFETY: the caller vouches for both.
         let (entries, logger) =
             unsafe { (api.config_entries(options, OPTION_PREFIX)?, Logger::new(api, logger)) };
+        // SAFETY: as above.
+        let spinning = unsafe { api.config_entries(options, "session.intra_op.allow_spinning") }?;
+        let wait = match spinning.iter().any(|(rest, value)| rest.is_empty() && value == "0") {
+            true => Wait::Asleep,
+            false => Wait::AwakeIfShort,
+        };
         let table = sys::OrtEp {
             ort_version_supported: sys::ORT_API_VERSION,
             GetName: Some(name),
@@ -39,7 +46,7 @@ impl Provider {
             ReleaseNodeComputeInfos: Some(release_kernels),
             ..Default::default()
         };
-        Ok(Self { table, api, session: Session::new(&entries, api.version, Arc::new(logger)) })
+        Ok(Self { table, api, session: Session::new(&entries, wait, api.version, Arc::new(logger)) })
     }
 }
 

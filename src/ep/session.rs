@@ -20,6 +20,7 @@ use crate::{fuse, kernels, report};
 pub struct Session {
     options: Options,
     device: Device,
+    wait: mlx::Wait,
     log: Arc<dyn Log>,
     runtime: Version,
     /// Of the model, as far as ONNX Runtime tells it.
@@ -31,7 +32,12 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(entries: &[(String, String)], runtime: Version, log: Arc<dyn Log>) -> Result<Self> {
+    pub fn new(
+        entries: &[(String, String)],
+        wait: mlx::Wait,
+        runtime: Version,
+        log: Arc<dyn Log>,
+    ) -> Result<Self> {
         let mut options = Options::parse(entries)?;
         options.leave_on_cpu(&report::read(|it| it.cpu_nodes.clone()));
         let device = match options.device {
@@ -51,6 +57,7 @@ impl Session {
         Ok(Self {
             options,
             device,
+            wait,
             log,
             runtime,
             name: OnceLock::new(),
@@ -129,6 +136,7 @@ impl Session {
         let settings = Settings {
             device: self.device,
             reads_in_place: mlx::open(self.device)?.reads_in_place,
+            wait: self.wait,
             compile,
             kv_cache,
             account,

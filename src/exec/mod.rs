@@ -37,6 +37,7 @@ use crate::plan::{Plan, Slot};
 pub struct Settings {
     pub device: Device,
     pub reads_in_place: bool,
+    pub wait: mlx::Wait,
     pub compile: Compile,
     pub kv_cache: KvCache,
     pub account: Arc<Account>,

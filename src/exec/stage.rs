@@ -62,7 +62,7 @@ impl Program {
             notes: Vec::new(),
             times: report::read(|it| it.profiles).then(Vec::new),
         };
-        let results = mlx::run(self.settings.device, || {
+        let results = mlx::run_waiting(self.settings.device, self.settings.wait, || {
             let results = mlx::with_peak(|| run.run());
             run.notes.extend(kernels::take_warnings().into_iter().map(|warning| (Level::Warning, warning)));
             results

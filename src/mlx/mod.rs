@@ -24,6 +24,7 @@ mod reduction;
 mod tape;
 mod thread;
 mod views;
+mod wait;
 
 #[allow(
     non_camel_case_types,
@@ -48,4 +49,5 @@ pub use indexing::Combine;
 pub use memory::{Layout, active_memory, limit_spare_memory, release_spare_memory, spare_memory, with_peak};
 pub use products::QuantizedMatrix;
 pub use tape::{Precomputed, Tape};
-pub use thread::{require_own_process, run};
+pub use thread::{require_own_process, run, run_waiting};
+pub use wait::Wait;

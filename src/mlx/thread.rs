@@ -9,6 +9,7 @@ use std::sync::mpsc::{Sender, channel, sync_channel};
 
 use super::census;
 use super::device::{self, Device};
+use super::wait::Wait;
 use crate::error::{Error, Result, bail, catch_panic};
 use crate::report;
 
@@ -51,6 +52,10 @@ pub fn require_own_process() -> Result<()> {
 
 /// Runs `work` on the MLX thread and waits for it.
 pub(super) fn on_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    hand_over(Wait::Asleep, work)
+}
+
+fn hand_over<T: Send>(wait: Wait, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     if IS_MLX_THREAD.get() {
         return work();
     }
@@ -61,14 +66,22 @@ pub(super) fn on_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Res
     let job: Job = unsafe { std::mem::transmute(job) };
     let stopped = || Error::Internal("the MLX thread has stopped".into());
     queue()?.jobs.send(job).map_err(|_| stopped())?;
-    answer.recv().map_err(|_| stopped())?
+    wait.receive(&answer).ok_or_else(stopped)?
 }
 
 /// Runs `work` on the MLX thread, with its operations going to `device`, and waits for it.
 pub fn run<T: Send>(device: Device, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    run_waiting(device, Wait::Asleep, work)
+}
+
+pub fn run_waiting<T: Send>(
+    device: Device,
+    wait: Wait,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
     let work = move || device::select(device).and_then(|()| work());
     if !report::read(|it| it.counts) {
-        return on_thread(work);
+        return hand_over(wait, work);
     }
     let (result, evaluations) = on_thread(|| Ok(census::taking(|| catch_panic(work))))?;
     for primitives in evaluations {
