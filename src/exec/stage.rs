@@ -62,7 +62,9 @@ impl Program {
             notes: Vec::new(),
             times: report::read(|it| it.profiles).then(Vec::new),
         };
-        let results = mlx::run_waiting(self.settings.device, self.settings.wait, || {
+        // A generation would keep the core busy throughout, and showed no gain from it.
+        let wait = if stage.stretches[0].in_decoder { mlx::Wait::Asleep } else { self.settings.wait };
+        let results = mlx::run_waiting(self.settings.device, wait, || {
             let results = mlx::with_peak(|| run.run());
             run.notes.extend(kernels::take_warnings().into_iter().map(|warning| (Level::Warning, warning)));
             results
