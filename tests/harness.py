@@ -1,5 +1,6 @@
 """Builds small models, runs them on MLX alone, and compares with ONNX Runtime's CPU provider."""
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -13,6 +14,7 @@ import onnxruntime as ort
 import ort_mlx
 import pytest
 from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 from ort_mlx.cli import report
 
 MICROSOFT = "com.microsoft"
@@ -21,6 +23,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 # A share of the largest expected magnitude.
 TOLERANCES = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
 RUNTIME = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))
+REFUSALS = (Fail, InvalidArgument, RuntimeException)
 _rng = np.random.default_rng(0)
 
 
@@ -160,13 +163,20 @@ def primitives(session, feed, fused=True):
     return counts
 
 
-def assert_same(got, want, tolerance=None):
-    """`tolerance` replaces the default for floats. For integers it is the difference allowed."""
+def magnitude(value):
+    """The largest finite one."""
+    return float(np.abs(value[np.isfinite(value)].astype("f8")).max(initial=0))
+
+
+def assert_same(got, want, tolerance=None, scales=None):
+    """`tolerance` replaces the default for floats. For integers it is the difference allowed.
+
+    It is a share of each output's largest magnitude, or of its entry in `scales`."""
     assert len(got) == len(want)
     for index, (ours, theirs) in enumerate(zip(got, want)):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), f"output {index}"
         if theirs.dtype.kind == "f":
-            scale = max(float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0)), 1)
+            scale = scales[index] if scales else magnitude(theirs)
             limit = max(tolerance or 0, TOLERANCES[theirs.dtype.name]) * scale
             np.testing.assert_allclose(
                 ours.astype("f8"), theirs.astype("f8"), 0, limit, err_msg=f"output {index}"
@@ -177,20 +187,41 @@ def assert_same(got, want, tolerance=None):
             np.testing.assert_array_equal(ours, theirs, err_msg=f"output {index}")
 
 
-def check(model, *feeds, tolerance=None, **provider_options):
-    """Each feed runs three times: built directly, compiled, and replayed."""
+def other_values(feed, kinds):
+    """The same shapes. Tensors of those kinds turn by one on their first long axis; a lone float halves."""
+
+    def changed(value):
+        if value.size <= 1:
+            return np.asarray(value / 2, value.dtype) if value.dtype.kind == "f" else value
+        return np.roll(value, 1, np.argmax(np.array(value.shape) > 1)) if value.dtype.kind in kinds else value
+
+    return {name: changed(value) for name, value in feed.items()}
+
+
+def runs_for(feed, reference):
+    """The feed is built directly, compiled and replayed. Other values then show a baked-in input."""
+    runs = [(feed, reference.run(None, feed))] * 3
+    for kinds in ("f", "fiub"):
+        other = other_values(feed, kinds)
+        # Moved sizes and axes need not fit any more.
+        with contextlib.suppress(*REFUSALS):
+            runs.append((other, reference.run(None, other)))
+    return runs
+
+
+def check(model, *feeds, tolerance=None, scales=None, **provider_options):
+    """Results are compared only after the last run, which shows one that a later run overwrote."""
     ours, reference = on_mlx(model, **provider_options), on_cpu(model)
-    for feed in feeds:
-        want = reference.run(None, feed)
-        for _ in range(3):
-            assert_same(ours.run(None, feed), want, tolerance)
+    runs = [run for feed in feeds for run in runs_for(feed, reference)]
+    for got, (_, want) in zip([ours.run(None, feed) for feed, _ in runs], runs):
+        assert_same(got, want, tolerance, scales)
 
 
 def check_values(node, *want, tolerance=None):
     """For what the CPU provider has no kernel for."""
     session = on_mlx(node.model())
-    for _ in range(3):
-        assert_same(session.run(None, node.feed()), want, tolerance)
+    for got in [session.run(None, node.feed()) for _ in range(3)]:
+        assert_same(got, want, tolerance)
 
 
 def check_error(session, feed, *fragments):

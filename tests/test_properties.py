@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_same, i64, on_cpu, on_mlx
+from harness import assert_same, i64, magnitude, on_cpu, on_mlx
 from onnx import helper, numpy_helper
 from properties import PROPERTIES, Draw
 
@@ -50,7 +50,7 @@ def compare(generate, tolerance, seed):
     except Exception:  # noqa: BLE001
         return 0
     viewed = feed_through_views(model, nodes[0].feed(), np.random.default_rng(seed))
-    compared, node = 0, nodes[0]
+    runs, node = [], nodes[0]
     try:
         ours = on_mlx(model)
         for node in nodes:
@@ -58,11 +58,14 @@ def compare(generate, tolerance, seed):
                 want = reference.run(None, node.feed())
             except Exception:  # noqa: BLE001
                 continue
-            assert_same(ours.run(None, viewed(node.feed())), want, tolerance)
-            compared += 1
+            runs.append((node, ours.run(None, viewed(node.feed())), want))
+        # One run's few values may all be sums that nearly cancel, so an output's scale is that of all runs.
+        scales = [max(map(magnitude, output)) for output in zip(*(run[2] for run in runs))]
+        for node, got, want in runs:  # noqa: B007
+            assert_same(got, want, tolerance, scales)
     except Exception as error:
         raise AssertionError(f"seed {seed}: {node}\n    {' '.join(str(error).split())[:400]}") from error
-    return compared
+    return len(runs)
 
 
 @pytest.mark.parametrize("name", PROPERTIES)

@@ -47,7 +47,7 @@ def run_tool(name, *arguments):
 
 
 def test_the_standards_node_tests():
-    run_tool("conformance.py", "--min-pass", "1255", "--list", "wrong", "--list", "error", "--list", "crash")
+    run_tool("conformance.py", "--min-pass", "1280", "--list", "wrong", "--list", "error", "--list", "crash")
 
 
 def test_threads_memory_bad_input_and_teardown():

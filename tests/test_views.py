@@ -61,7 +61,8 @@ def test_random_chains_of_views(seeds, record_property):
             values.append(graph.grow(str(graph.rng.choice(values[-2:]))))
         feed = {"x": normal(*graph.shapes["x"])}
         try:
-            check(make_model(graph.nodes, feed, values[2::3], graph.weights), feed)
+            # An output may be one difference of equal values. All that it is made from are of about 1.
+            check(make_model(graph.nodes, feed, values[2::3], graph.weights), feed, scales=[1] * 5)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
     record_property("generated models compared with the CPU provider", 4 * len(seeds))
