@@ -13,6 +13,9 @@ pub enum Error {
     Ort(String),
     #[error("internal error in ort-mlx, please report it: {0}")]
     Internal(String),
+    /// Not for users: the run is repeated with its provisional steps in float32.
+    #[error("a float16 value overflowed")]
+    Overflow,
     #[error("{node}: {cause}")]
     AtNode { node: String, cause: Box<Error> },
 }
@@ -21,7 +24,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub fn at(self, node: &str) -> Self {
-        Self::AtNode { node: node.into(), cause: Box::new(self) }
+        match self {
+            Self::Overflow => self,
+            cause => Self::AtNode { node: node.into(), cause: Box::new(cause) },
+        }
     }
 }
 

@@ -1,10 +1,12 @@
-"""The checking tools of tests/tools, each in its own process, and the field cases."""
+"""The checking tools of tests/tools, each in its own process, and the cases of tests/cases."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 import field_cases
+import half_precision_cases
+import order_cases
 import pytest
 from harness import CORPUS, check
 
@@ -54,9 +56,17 @@ def test_threads_memory_bad_input_and_teardown():
     run_tool("stress.py")
 
 
-@pytest.mark.parametrize("name", [name for name in dir(field_cases) if name.startswith("case_")])
-def test_field_case(name):
-    model, feeds = getattr(field_cases, name)()
+CASES = {
+    name: case
+    for module in (field_cases, half_precision_cases, order_cases)
+    for name, case in vars(module).items()
+    if name.startswith("case_")
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name):
+    model, feeds = CASES[name]()
     check(model, *feeds)
 
 

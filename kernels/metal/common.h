@@ -72,8 +72,8 @@ inline void store_up_to_four(device T* to, thread A* from, int count) {
 }
 
 // The sums, rounded to T.
-template <typename T>
-inline void add_up_to_four(const device T* left, const device T* right, thread float* to, int count) {
+template <typename T, typename L, typename R>
+inline void add_up_to_four(const device L* left, const device R* right, thread float* to, int count) {
   float others[4];
   load_up_to_four(left, to, count);
   load_up_to_four(right, others, count);

@@ -217,7 +217,7 @@ impl<'a> Table<'a> {
         let operands = step.operands.iter().map(|&(slot, usage)| self.get(slot, usage == Usage::Host));
         let mut checks = Checks::default();
         let results =
-            trace_step(step, &self.plan.slots, operands.collect::<Result<_>>()?, None, &mut checks)?;
+            trace_step(step, &self.plan.slots, operands.collect::<Result<_>>()?, false, None, &mut checks)?;
         let witnesses = checks.witnesses.iter().map(Array::to_readable).collect::<Result<Vec<_>>>()?;
         judge_witnesses(&checks.list, witnesses).map(|()| results)
     }

@@ -1,7 +1,7 @@
 //! Runs a control-flow step, which calls its bodies as programs of their own.
 
 use super::trace::check_results;
-use super::{Constants, Program, missing, read};
+use super::{Pass, Program, missing, read};
 use crate::error::{Result, ensure};
 use crate::ir::Tensor;
 use crate::lowering::{Action, Body, Checks, Context, Runner, Value};
@@ -9,18 +9,13 @@ use crate::mlx::{self, Array, Device};
 
 struct Bodies<'a> {
     programs: &'a [Program],
-    constants: &'a Constants,
+    pass: Pass<'a>,
     captures: &'a [Value],
     device: Device,
 }
 
 impl Program {
-    pub(super) fn run_control(
-        &self,
-        constants: &Constants,
-        index: usize,
-        inputs: Vec<Value>,
-    ) -> Result<Vec<Value>> {
+    pub(super) fn run_control(&self, pass: Pass, index: usize, inputs: Vec<Value>) -> Result<Vec<Value>> {
         let stage = &self.plan.stages[index];
         let step = stage.first_step();
         let Action::Control(control) = &step.lowering.action else {
@@ -28,7 +23,7 @@ impl Program {
         };
         let live = |slot| stage.live_in.binary_search(&slot).ok().map(|position| &inputs[position]);
         let operand =
-            |slot: usize| self.constant(constants, slot).or(live(slot)).cloned().ok_or_else(|| missing(slot));
+            |slot: usize| self.constant(pass, slot).or(live(slot)).cloned().ok_or_else(|| missing(slot));
         let operands = step.reads().map(operand).collect::<Result<Vec<_>>>()?;
         let (operands, captures) = operands.split_at(operands.len() - step.captures);
 
@@ -37,11 +32,11 @@ impl Program {
             operands,
             origins: &step.origins,
             must_fold: false,
+            keeps_range: false,
             direct: None,
             checks: &mut Checks::default(),
         };
-        let bodies =
-            Bodies { programs: &self.bodies[index], constants, captures, device: self.settings.device };
+        let bodies = Bodies { programs: &self.bodies[index], pass, captures, device: self.settings.device };
         let results = control(&context, &bodies)
             .and_then(|results| check_results(step, &self.plan.slots, &results).map(|()| results));
         let results = results.map_err(|error| error.at(&step.label))?;
@@ -61,7 +56,7 @@ impl Runner for Bodies<'_> {
             arguments.len() == program.plan.inputs.len(),
             "the body does not take as many inputs as it is given"
         );
-        program.call(self.constants, arguments)
+        program.call(self.pass, arguments)
     }
 
     fn read(&self, value: &Value) -> Result<Tensor> {

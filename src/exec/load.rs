@@ -50,11 +50,8 @@ impl<'a> Loader<'a> {
             bodies.push(plans.into_iter().map(|body| self.load(body)).collect::<Result<_>>()?);
         }
         let steps = plan.stages.iter().flat_map(Stage::steps).count();
-        let histories = plan
-            .stages
-            .iter()
-            .map(|stage| stage.stretches.iter().map(|_| History::new(steps)).collect())
-            .collect();
+        let of_stage = |stage: &Stage| stage.stretches.iter().map(|_| History::new(steps)).collect();
+        let histories = [(); 2].map(|()| plan.stages.iter().map(of_stage).collect());
         Ok(Program { plan, settings: self.settings.clone(), first_constant, histories, bodies })
     }
 

@@ -26,12 +26,13 @@ use self::caches::Update;
 use self::steady::SteadyInputs;
 use crate::error::{Error, Result};
 use crate::ir::{Tensor, TensorView};
-use crate::log::Log;
+use crate::log::{Level, Log};
 use crate::lowering::{CallerCache, Value};
 use crate::memory::Account;
 use crate::mlx::{self, Array, Device, Loan, Precomputed};
 use crate::options::{Compile, KvCache};
 use crate::plan::{Plan, Slot};
+use crate::report;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -72,25 +73,45 @@ struct Program {
     settings: Settings,
     /// Where its slots begin among the partition's constants.
     first_constant: usize,
-    /// By stage and stretch.
-    histories: Vec<Vec<history::History>>,
+    /// By stage and stretch, for each value of `Pass::keeps_range`.
+    histories: [Vec<Vec<history::History>>; 2],
     /// By stage: the bodies of its control-flow step.
     bodies: Vec<Vec<Program>>,
 }
 
 /// The values that are live between two stages.
 type Frame = HashMap<Slot, Value>;
-/// Those that runs read, of a whole partition.
-type Constants = [Option<Value>];
+
+/// One pass through a partition and its bodies.
+#[derive(Clone, Copy)]
+struct Pass<'a> {
+    /// Those that runs read, of the whole partition.
+    constants: &'a [Option<Value>],
+    /// Provisional steps work in float32.
+    keeps_range: bool,
+}
 
 impl Partition {
     fn run_admitted(&self, caller: &mut dyn Caller) -> Result<()> {
-        let Self { program, shelf, mirrors, steady } = self;
-        let constants = shelf.constants();
+        let constants = &self.shelf.constants();
+        match self.run_pass(Pass { constants, keeps_range: false }, caller) {
+            Err(Error::Overflow) => {
+                let note = "float16 overflowed or met NaN, so the run is repeated in float32";
+                self.program.settings.log.write(Level::Info, note);
+                report::add(|| serde_json::json!({ "event": "overflow" }));
+                self.run_pass(Pass { constants, keeps_range: true }, caller)
+            }
+            other => other,
+        }
+    }
+
+    /// Writes nothing to the caller's memory unless all of it was computed.
+    fn run_pass(&self, pass: Pass, caller: &mut dyn Caller) -> Result<()> {
+        let Self { program, mirrors, steady, .. } = self;
         let trusted = (program.settings.kv_cache == KvCache::Device).then_some(mirrors);
-        let (mut outputs, mut updates) = program.compute(&constants, caller, trusted, steady.as_ref())?;
+        let (mut outputs, mut updates) = program.compute(pass, caller, trusted, steady.as_ref())?;
         if program.trusted_a_separate_buffer(caller, &updates)? {
-            (outputs, updates) = program.compute(&constants, caller, None, steady.as_ref())?;
+            (outputs, updates) = program.compute(pass, caller, None, steady.as_ref())?;
         }
         program.deliver_caches(caller, updates, mirrors)?;
         program.deliver(caller, &outputs)
@@ -98,14 +119,14 @@ impl Partition {
 }
 
 impl Program {
-    fn constant<'a>(&self, constants: &'a Constants, slot: Slot) -> Option<&'a Value> {
-        constants[self.first_constant + slot].as_ref()
+    fn constant<'a>(&self, pass: Pass<'a>, slot: Slot) -> Option<&'a Value> {
+        pass.constants[self.first_constant + slot].as_ref()
     }
 
     /// The results do not borrow from the caller's tensors.
     fn compute(
         &self,
-        constants: &Constants,
+        pass: Pass,
         caller: &dyn Caller,
         mirrors: Option<&mirrors::Mirrors>,
         steady: Option<&SteadyInputs>,
@@ -136,7 +157,7 @@ impl Program {
         let mut loans = Array::borrow_all(&tensors, lends)?;
         frame.extend(slots.into_iter().zip(loans.iter().map(|loan| loan.array.clone().into())));
         loans.retain(Loan::is_in_place);
-        let (outputs, updates) = self.run_stages(constants, frame, Some(&fed))?;
+        let (outputs, updates) = self.run_stages(pass, frame, Some(&fed))?;
         Ok((self.detached(outputs, &loans)?, updates))
     }
 
@@ -154,7 +175,7 @@ impl Program {
     }
 
     /// Runs as the body of a control-flow op.
-    fn call(&self, constants: &Constants, arguments: Vec<Value>) -> Result<Vec<Value>> {
+    fn call(&self, pass: Pass, arguments: Vec<Value>) -> Result<Vec<Value>> {
         // A counter left on the host would give each turn of a loop a signature of its own.
         let enter = |(argument, &slot): (Value, &Slot)| -> Result<(Slot, Value)> {
             match argument {
@@ -165,12 +186,12 @@ impl Program {
             }
         };
         let frame = arguments.into_iter().zip(&self.plan.inputs).map(enter).collect::<Result<_>>()?;
-        Ok(self.run_stages(constants, frame, None)?.0)
+        Ok(self.run_stages(pass, frame, None)?.0)
     }
 
     fn run_stages(
         &self,
-        constants: &Constants,
+        pass: Pass,
         mut frame: Frame,
         fed: Option<&Fed>,
     ) -> Result<(Vec<Value>, Vec<Update>)> {
@@ -183,14 +204,14 @@ impl Program {
                 .collect::<Result<Vec<_>>>()?;
             stage.released.iter().for_each(|slot| drop(frame.remove(slot)));
             let (outputs, updates) = match stage.is_control() {
-                true => (self.run_control(constants, index, inputs)?, Vec::new()),
-                false => self.run_graph(constants, index, inputs, fed)?,
+                true => (self.run_control(pass, index, inputs)?, Vec::new()),
+                false => self.run_graph(pass, index, inputs, fed)?,
             };
             all_updates.extend(updates);
             frame.extend(stage.live_out.iter().copied().zip(outputs));
         }
         let output = |&slot: &Slot| {
-            self.constant(constants, slot).or(frame.get(&slot)).cloned().ok_or_else(|| missing(slot))
+            self.constant(pass, slot).or(frame.get(&slot)).cloned().ok_or_else(|| missing(slot))
         };
         Ok((self.plan.outputs.iter().map(output).collect::<Result<_>>()?, all_updates))
     }

@@ -76,7 +76,7 @@ impl Program {
     }
 
     fn drop_compiled_graphs(&self) {
-        self.histories.iter().flatten().for_each(|history| history.clear());
+        self.histories.iter().flatten().flatten().for_each(|history| history.clear());
         self.bodies.iter().flatten().for_each(Self::drop_compiled_graphs);
     }
 }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::caches::{StageCaches, Update};
-use super::history::Way;
+use super::history::{History, Way};
 use super::signature::{self, Outline};
 use super::stretch::Builder;
-use super::{Constants, Fed, Program};
+use super::{Fed, Pass, Program};
 use crate::error::{Error, Result};
 use crate::log::Level;
-use crate::lowering::{Check, Checks, Direct, Value};
+use crate::lowering::{Check, Checks, Direct, Judge, Value};
 use crate::mlx::{self, Array};
 use crate::options::Compile;
 use crate::plan::{Stage, Stretch};
@@ -19,9 +19,11 @@ use crate::{kernels, report};
 /// One run of one stage, on the MLX thread.
 struct GraphRun<'a> {
     program: &'a Program,
-    constants: &'a Constants,
+    pass: Pass<'a>,
     index: usize,
     stage: &'a Stage,
+    /// By stretch.
+    histories: &'a [History],
     inputs: Vec<Value>,
     /// `None` in a body.
     fed: Option<&'a Fed<'a>>,
@@ -45,7 +47,7 @@ struct Lazy {
 impl Program {
     pub(super) fn run_graph(
         &self,
-        constants: &Constants,
+        pass: Pass,
         index: usize,
         inputs: Vec<Value>,
         fed: Option<&Fed>,
@@ -53,9 +55,10 @@ impl Program {
         let stage = &self.plan.stages[index];
         let mut run = GraphRun {
             program: self,
-            constants,
+            pass,
             index,
             stage,
+            histories: &self.histories[usize::from(pass.keeps_range)][index],
             inputs,
             fed,
             ways: Vec::new(),
@@ -89,7 +92,7 @@ impl GraphRun<'_> {
             Err(Error::Mlx(cause)) if self.ways.iter().any(|&way| way != Way::Built) => {
                 let ways = self.ways.clone();
                 let results = self.attempt(false)?;
-                let suspects = self.program.histories[self.index].iter().zip(ways);
+                let suspects = self.histories.iter().zip(ways);
                 suspects.filter(|it| it.1 != Way::Built).for_each(|it| it.0.never_compile_latest());
                 self.notes.push((
                     Level::Warning,
@@ -115,21 +118,14 @@ impl GraphRun<'_> {
     }
 
     fn build(&mut self, caches: &StageCaches, may_compile: bool) -> Result<Lazy> {
-        let Program { plan, settings, histories, .. } = self.program;
+        let Program { plan, settings, .. } = self.program;
         let direct = Direct::new(Some(caches), may_compile && settings.fuses());
-        let mut builder = Builder::new(
-            self.program,
-            self.constants,
-            Some(&direct),
-            &self.stage.live_in,
-            self.inputs.clone(),
-        );
+        let mut builder =
+            Builder::new(self.program, self.pass, Some(&direct), &self.stage.live_in, self.inputs.clone());
         mlx::take_attention_counts();
         mlx::replace_launch_count(0);
         self.ways = vec![Way::Built; self.stage.stretches.len()];
-        for ((stretch, history), way) in
-            self.stage.stretches.iter().zip(&histories[self.index]).zip(&mut self.ways)
-        {
+        for ((stretch, history), way) in self.stage.stretches.iter().zip(self.histories).zip(&mut self.ways) {
             match &mut self.times {
                 Some(times) => add_and_time(&mut builder, stretch, self.fed, times)?,
                 None if may_compile && stretch.can_compile => builder.add(stretch, history, way)?,
@@ -215,9 +211,11 @@ pub(super) fn judge_witnesses(
         checks.iter().filter_map(
             |(label, check)| if let Check::Witness(judge) = check { Some((label, judge)) } else { None },
         );
-    for ((label, judge), witness) in judges.zip(witnesses) {
-        let value = witness.view().expect("a witness is readable").item()?;
-        judge(value.int()).map_err(|error| error.at(label))?;
-    }
-    Ok(())
+    let verdict = |((label, judge), witness): ((&Arc<str>, &Judge), Array)| {
+        let value = witness.view().expect("a witness is readable").item();
+        value.and_then(|value| judge(value.int())).map_err(|error| error.at(label)).err()
+    };
+    // An overflow may be the cause of the other failures.
+    let failures = judges.zip(witnesses).filter_map(verdict);
+    failures.min_by_key(|error| !matches!(error, Error::Overflow)).map_or(Ok(()), Err)
 }

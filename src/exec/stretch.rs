@@ -4,7 +4,7 @@ use super::history::{History, Traced, Way};
 use super::repeats::{Call, Repeats};
 use super::signature::{self, Outline, Signature};
 use super::trace::trace_step;
-use super::{Constants, Program, missing};
+use super::{Pass, Program, missing};
 use crate::error::Result;
 use crate::lowering::{Checks, Direct, Value};
 use crate::mlx::{Array, Tape};
@@ -14,7 +14,7 @@ use crate::plan::{Slot, Step, Stretch};
 /// A lazy graph in the making.
 pub struct Builder<'a> {
     program: &'a Program,
-    constants: &'a Constants,
+    pass: Pass<'a>,
     /// `None` while MLX traces.
     direct: Option<&'a Direct<'a>>,
     /// By slot.
@@ -26,14 +26,14 @@ pub struct Builder<'a> {
 impl<'a> Builder<'a> {
     pub fn new(
         program: &'a Program,
-        constants: &'a Constants,
+        pass: Pass<'a>,
         direct: Option<&'a Direct<'a>>,
         slots: &[Slot],
         values: Vec<Value>,
     ) -> Self {
         let mut builder = Self {
             program,
-            constants,
+            pass,
             direct,
             values: vec![None; program.plan.slots.len()],
             repeats: Repeats::new(),
@@ -48,10 +48,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn get(&self, slot: Slot) -> Result<&Value> {
-        self.program
-            .constant(self.constants, slot)
-            .or(self.values[slot].as_ref())
-            .ok_or_else(|| missing(slot))
+        self.program.constant(self.pass, slot).or(self.values[slot].as_ref()).ok_or_else(|| missing(slot))
     }
 
     fn split(&self, slots: &[Slot]) -> Result<(Vec<Outline>, Vec<Array>)> {
@@ -65,7 +62,11 @@ impl<'a> Builder<'a> {
         let call = Call::of(step, &operands);
         let results = match call.as_ref().and_then(|call| self.repeats.get(call)) {
             Some(earlier) => earlier.clone(),
-            None => trace_step(step, &self.program.plan.slots, operands, self.direct, &mut self.checks)?,
+            None => {
+                let (slots, keeps_range) =
+                    (&self.program.plan.slots, self.pass.keeps_range && step.provisional);
+                trace_step(step, slots, operands, keeps_range, self.direct, &mut self.checks)?
+            }
         };
         self.repeats.extend(call.map(|call| (call, results.clone())));
         for (slot, result) in step.outputs.iter().zip(results) {
@@ -102,7 +103,7 @@ impl<'a> Builder<'a> {
         like: &[Array],
         way: Way,
     ) -> Result<(Tape, Traced)> {
-        let Self { program, constants, .. } = *self;
+        let Self { program, pass, .. } = *self;
         let (fuse, group) =
             (program.settings.fuses() && !stretch.uses_float64, &program.settings.precomputed);
         let direct = (way == Way::Recorded).then(|| Direct::new(None, fuse));
@@ -110,7 +111,7 @@ impl<'a> Builder<'a> {
         // The tape's arrays are the live-out values' and then the witnesses.
         let mut trace = |inputs: Vec<Array>| {
             let values = signature::join(signature, &mut inputs.into_iter())?;
-            let mut builder = Builder::new(program, constants, direct.as_ref(), &stretch.live_in, values);
+            let mut builder = Builder::new(program, pass, direct.as_ref(), &stretch.live_in, values);
             builder.add_directly(stretch)?;
             let (outputs, mut arrays) = builder.split(&stretch.live_out)?;
             arrays.extend(builder.checks.witnesses);

@@ -1,14 +1,17 @@
 //! Runs one step's lowering, which adds it to the lazy graph or folds it on the host.
 
 use crate::error::{Error, Result, catch_panic};
-use crate::lowering::{Action, Checks, Context, Direct, Value};
+use crate::ir::DType;
+use crate::lowering::{Action, Checks, Context, Direct, Usage, Value};
 use crate::plan::{SlotInfo, Step};
 
-/// Returns a value for each of the step's outputs, omitted ones included.
+/// Returns a value for each of the step's outputs, omitted ones included. With `keeps_range`, it works in
+/// float32 where it would in float16.
 pub fn trace_step(
     step: &Step,
     slots: &[SlotInfo],
-    operands: Vec<Value>,
+    mut operands: Vec<Value>,
+    keeps_range: bool,
     direct: Option<&Direct>,
     checks: &mut Checks,
 ) -> Result<Vec<Value>> {
@@ -16,6 +19,11 @@ pub fn trace_step(
         let Action::Trace(trace) = &step.lowering.action else {
             unreachable!("control steps are not traced")
         };
+        for (operand, &(_, usage)) in operands.iter_mut().zip(&step.operands).filter(|_| keeps_range) {
+            if usage == Usage::Any && operand.dtype() == Some(DType::F16) {
+                *operand = operand.cast(DType::F32)?;
+            }
+        }
         let rank = channels_last_rank(&operands).filter(|_| step.lowering.properties.elementwise);
         let operands = match rank {
             Some(rank) => {
@@ -28,6 +36,7 @@ pub fn trace_step(
             operands: &operands,
             origins: &step.origins,
             must_fold: step.must_fold,
+            keeps_range,
             direct,
             checks,
         };
@@ -38,10 +47,22 @@ pub fn trace_step(
                 .map(|result| result.to_array().map(Value::ChannelsLast))
                 .collect::<Result<_>>()?;
         }
-        check_results(step, slots, &results)?;
-        Ok(results)
+        match keeps_range {
+            true => round_what_leaves(step, slots, results),
+            false => check_results(step, slots, &results).map(|()| results),
+        }
     });
     traced.map_err(|error| error.at(&step.label))
+}
+
+/// Gives the results that other than provisional steps read their declared type.
+fn round_what_leaves(step: &Step, slots: &[SlotInfo], mut results: Vec<Value>) -> Result<Vec<Value>> {
+    for (result, slot) in results.iter_mut().zip(&step.outputs) {
+        if slot.is_some_and(|slot| slots[slot].dtype == Some(DType::F16) && !slots[slot].is_provisional) {
+            *result = result.cast(DType::F16)?;
+        }
+    }
+    Ok(results)
 }
 
 /// The rank of the operands, if one that has the full rank is channels-last.

@@ -133,6 +133,7 @@ impl Node {
             inputs: inputs.to_vec(),
             outputs: Vec::new(),
             captures: Vec::new(),
+            provisional: false,
             attributes: attributes.iter().map(|(key, value)| (key.to_string(), value.clone())).collect(),
         }
     }

@@ -69,9 +69,7 @@ pub fn optimize(
     rows::narrow(graph, report);
     siblings::merge(graph, report);
     twins::share(graph, source, report)?;
-    if let Some(to) = options.precision {
-        precision::narrow(graph, to, source, report)?;
-    }
+    precision::choose(graph, options.precision, source, report)?;
     if let Some(bits) = options.weight_bits {
         weights::quantize(graph, bits, report);
     }
@@ -79,5 +77,6 @@ pub fn optimize(
     cleanup::remove_unused(graph);
     driver::apply(graph, &[linear::with_residual()], report);
     cleanup::remove_unused(graph);
+    precision::overflow::watch(graph);
     Ok(())
 }

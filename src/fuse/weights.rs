@@ -85,6 +85,7 @@ impl Quantizer<'_> {
     fn replacement(&self, node: &Node, op: &str, inputs: &[Option<ValueId>]) -> Node {
         Node {
             outputs: node.outputs.clone(),
+            provisional: node.provisional,
             ..Node::new(&node.name, Domain::Fused, op, inputs, std::slice::from_ref(&self.bits))
         }
     }

@@ -72,6 +72,8 @@ pub struct Node {
     /// The outer values, other than constants, that the node's bodies read.
     pub captures: Vec<ValueId>,
     pub attributes: Vec<(String, Attribute)>,
+    /// It works in float16 for speed alone, and in float32 when a run is repeated after an overflow.
+    pub provisional: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -185,6 +187,20 @@ impl Node {
     pub fn int(&self, name: &str) -> Option<i64> {
         match self.attribute(name)? {
             Attribute::Int(value) => Some(*value),
+            _ => None,
+        }
+    }
+
+    pub fn float(&self, name: &str) -> Option<f32> {
+        match self.attribute(name)? {
+            Attribute::Float(value) => Some(*value),
+            _ => None,
+        }
+    }
+
+    pub fn string(&self, name: &str) -> Option<&str> {
+        match self.attribute(name)? {
+            Attribute::String(value) => Some(value),
             _ => None,
         }
     }

@@ -11,7 +11,7 @@ mod trust;
 pub use attention::AttentionGradient;
 pub use blockwise::{BLOCK, dequantize, quantize};
 pub use heads::{NewTokens, Tables};
-pub use residual::add_and_normalize;
+pub use residual::Residual;
 pub use rotation::{Rotation, TURN};
 pub use scan::cumulative_sum;
 pub use trust::take_warnings;

@@ -1,4 +1,4 @@
-//! A residual sum and its RMS norm in one kernel. A decoder has two of them in each layer.
+//! A residual sum, its norm and the casts around them in one kernel. A transformer has two in each layer.
 
 use super::{kernel, parameters, trust};
 use crate::error::Result;
@@ -10,38 +10,86 @@ static KERNEL: Kernel = kernel!("add_and_normalize", [], strided: false);
 /// Narrower rows would leave most of a threadgroup idle.
 const LEAST_WIDTH: i64 = 128;
 
-/// The sum, and its norm along the last axis times `gain`, which is a vector of that length. All have one type.
-pub fn add_and_normalize(x: &Array, skip: &Array, gain: &Array, epsilon: f64) -> Result<[Array; 2]> {
-    let settings = &[("T", Setting::Type(x.dtype()))];
-    let launch = |x: &Array, skip: &Array, gain: &Array| {
+pub struct Residual {
+    /// Of any of the GPU's float types.
+    pub addends: [Array; 2],
+    /// Vectors as long as the sum's last axis. The sum has their type.
+    pub gain: Array,
+    /// Only with `centred`.
+    pub shift: Option<Array>,
+    pub centred: bool,
+    pub epsilon: f64,
+    /// Whether the first result is the sum, or else the norm in the sum's type.
+    pub carries_sum: bool,
+    /// The type of the second result, the norm.
+    pub result: DType,
+}
+
+type Settings = [(&'static str, Setting); 7];
+
+impl Residual {
+    pub fn add_and_normalize(&self) -> Result<[Array; 2]> {
+        let [x, skip] = &self.addends;
+        let settings = &[
+            ("T", Setting::Type(self.gain.dtype())),
+            // The text does not name these three. They tell the variants apart.
+            ("LEFT", Setting::Type(x.dtype())),
+            ("RIGHT", Setting::Type(skip.dtype())),
+            ("RESULT", Setting::Type(self.result)),
+            ("CENTRED", Setting::Bool(self.centred)),
+            ("SHIFTED", Setting::Bool(self.shift.is_some())),
+            ("CARRIES_SUM", Setting::Bool(self.carries_sum)),
+        ];
+        let trial = || {
+            let sample = self.sample()?;
+            Ok(sample.launch(settings)?.into_iter().zip(sample.compose()?).collect())
+        };
+        let applies = x.shape() == skip.shape()
+            && self.gain.size() >= LEAST_WIDTH
+            && (1..i64::from(i32::MAX) - 4 * THREADS).contains(&x.size())
+            && self.epsilon >= 0.0;
+        match applies && trust::allows(&KERNEL, settings, trial)? {
+            true => self.launch(settings),
+            false => self.compose(),
+        }
+    }
+
+    fn sample(&self) -> Result<Self> {
+        let (width, [x, skip]) = (5 * THREADS + 3, &self.addends);
+        let vector = |seed| trust::sample(&[width], self.gain.dtype(), seed);
+        let rows = |like: &Array, seed| trust::sample(&[3, width], like.dtype(), seed);
+        Ok(Self {
+            // Rows with a mean of 0 would not show whether it is subtracted.
+            addends: [rows(x, 0)?.abs()?, rows(skip, 1)?],
+            gain: vector(2)?,
+            shift: self.shift.as_ref().map(|_| vector(3)).transpose()?,
+            ..*self
+        })
+    }
+
+    fn launch(&self, settings: &Settings) -> Result<[Array; 2]> {
+        let [x, skip] = &self.addends;
         KERNEL.launch(&Launch {
             settings,
             inputs: &[
                 ("x", x),
                 ("skip", skip),
-                ("gain", gain),
-                ("epsilon", &parameters(DType::F32, &[epsilon])?),
+                ("gain", &self.gain),
+                ("shift", self.shift.as_ref().unwrap_or(&self.gain)),
+                ("epsilon", &parameters(DType::F32, &[self.epsilon])?),
             ],
-            outputs: &[("sum", x.shape(), x.dtype()), ("y", x.shape(), x.dtype())],
-            threadgroups: x.size() / gain.size(),
+            outputs: &[("carried", x.shape(), self.gain.dtype()), ("y", x.shape(), self.result)],
+            threadgroups: x.size() / self.gain.size(),
         })
-    };
-    let compose = |x: &Array, skip: &Array, gain: &Array| -> Result<[Array; 2]> {
-        let sum = x.add(skip)?;
-        Ok([sum.clone(), sum.rms_norm(Some(gain), epsilon as f32)?])
-    };
-    let trial = || {
-        let sample = |dims: &[i64], seed| trust::sample(dims, x.dtype(), seed);
-        let width = 5 * THREADS + 3;
-        let (x, skip, gain) = (sample(&[3, width], 0)?, sample(&[3, width], 1)?, sample(&[width], 2)?);
-        Ok(launch(&x, &skip, &gain)?.into_iter().zip(compose(&x, &skip, &gain)?).collect())
-    };
-    let applies = x.shape() == skip.shape()
-        && gain.size() >= LEAST_WIDTH
-        && (1..i64::from(i32::MAX) - 4 * THREADS).contains(&x.size())
-        && epsilon >= 0.0;
-    match applies && trust::allows(&KERNEL, settings, trial)? {
-        true => launch(x, skip, gain),
-        false => compose(x, skip, gain),
+    }
+
+    fn compose(&self) -> Result<[Array; 2]> {
+        let [x, skip] = self.addends.each_ref().map(|it| it.cast(self.gain.dtype()));
+        let (sum, gain, epsilon) = (x?.add(skip?)?, Some(&self.gain), self.epsilon as f32);
+        let y = match self.centred {
+            true => sum.layer_norm(gain, self.shift.as_ref(), epsilon),
+            false => sum.rms_norm(gain, epsilon),
+        }?;
+        Ok([if self.carries_sum { sum } else { y.clone() }, y.cast(self.result)?])
     }
 }

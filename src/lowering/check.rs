@@ -11,8 +11,10 @@ pub enum Check {
     /// Made on the caller's own input before the graph runs, so the graph needs no clamp.
     FedIndices { input: usize, bounds: Bounds },
     /// Made on a witness, a scalar that the graph computes along with its outputs.
-    Witness(Arc<dyn Fn(i128) -> Result<()> + Send + Sync>),
+    Witness(Judge),
 }
+
+pub type Judge = Arc<dyn Fn(i128) -> Result<()> + Send + Sync>;
 
 #[derive(Default)]
 pub struct Checks {

@@ -15,6 +15,8 @@ pub struct Context<'a> {
     pub origins: &'a [Option<usize>],
     /// A later step needs this one's results on the host.
     pub must_fold: bool,
+    /// The step is provisional, and the run is a repeat: its float16 operands have been widened.
+    pub keeps_range: bool,
     /// `None` in a compiled graph and while loading.
     pub direct: Option<&'a Direct<'a>>,
     pub checks: &'a mut Checks,
@@ -23,6 +25,11 @@ pub struct Context<'a> {
 impl Context<'_> {
     pub fn value(&self, input: In) -> &Value {
         &self.operands[input.index]
+    }
+
+    /// The type that a result has on this run, given the one that it is declared with.
+    pub fn provisional(&self, declared: DType) -> DType {
+        if self.keeps_range { declared.widened() } else { declared }
     }
 
     pub fn shape(&self, input: In) -> Cow<'_, [i64]> {

@@ -10,7 +10,7 @@ mod reader;
 mod value;
 
 pub use cache::{CallerCache, CallerCaches, Growth};
-pub use check::{Bounds, Check, Checks};
+pub use check::{Bounds, Check, Checks, Judge};
 pub use context::Context;
 pub use direct::Direct;
 pub use reader::{Body, HostIn, In, Parsed, Reader, Source, Usage};

@@ -100,6 +100,15 @@ impl Value {
         }
     }
 
+    /// A tensor's elements in another type, and a channels-last one still so.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        match self.host() {
+            _ if self.dtype() == Some(dtype) => Ok(self.clone()),
+            Some(tensor) => Ok(Tensor::generate(dtype, tensor.shape(), |at| Ok(tensor.get(at)))?.into()),
+            None => self.in_own_layout(&mut [(); 2], |array, _| array.cast(dtype)),
+        }
+    }
+
     /// In the layout of `ChannelsLast`, after broadcasting to `rank` axes, which must be at least 2.
     pub fn to_channels_last(&self, rank: usize) -> Result<Array> {
         match self {

@@ -45,6 +45,14 @@ impl Array {
         }
     }
 
+    /// A mask in a kernel's type. What is finite stays so, since a row of -inf means something else.
+    pub fn to_mask_in(&self, dtype: DType) -> Result<Self> {
+        if dtype != DType::F16 || self.dtype() == dtype {
+            return self.cast(dtype);
+        }
+        self.or_else(&self.eq(f64::NEG_INFINITY)?, self.maximum(f64::from(half::f16::MIN))?)?.cast(dtype)
+    }
+
     /// Checks that queries `[B, H, Lq, D]`, keys `[B, Hkv, Lk, D]`, values `[B, Hkv, Lk, Dv]` and a mask
     /// go together.
     pub fn attention_sizes(q: &Self, k: &Self, v: &Self, mask: Option<&Self>) -> Result<AttentionSizes> {
@@ -106,7 +114,7 @@ impl Array {
         let (mode, mask) = match mask {
             Mask::None => (c"", None),
             Mask::Causal => (c"causal", None),
-            Mask::Additive(mask) => (c"array", Some(narrow_mask(mask, wide)?)),
+            Mask::Additive(mask) => (c"array", Some(mask.to_mask_in(wide)?)),
         };
         let sinks = sinks.map(|sinks| sinks.reshape(&self.shape()[1..2])?.cast(wide)).transpose()?;
         let (mask, sinks) = (Self::raw_or_unset(mask.as_ref()), Self::raw_or_unset(sinks.as_ref()));
@@ -114,12 +122,4 @@ impl Array {
             .narrow(3, 0, value_head)?
             .cast(self.dtype())
     }
-}
-
-/// A mask in the kernel's type. What is finite stays so, since a row of -inf means something else.
-fn narrow_mask(mask: &Array, to: DType) -> Result<Array> {
-    if to != DType::F16 || mask.dtype() == to {
-        return mask.cast(to);
-    }
-    mask.or_else(&mask.eq(f64::NEG_INFINITY)?, mask.maximum(f64::from(half::f16::MIN))?)?.cast(to)
 }

@@ -1,6 +1,7 @@
 //! Convolutions. They run channels-last, and so does whatever follows them for as long as it can.
 
 use super::activation::Activation;
+use super::overflow::marked;
 use super::window::{AutoPad, Axis, Window, sizes};
 use super::{Op, microsoft, onnx};
 use crate::error::{Decline, Result, bail, ensure};
@@ -123,7 +124,7 @@ fn conv(node: &mut Reader, addend: Option<In>, activation: Option<Activation>) -
     let lowering = Lowering::new(move |cx: &mut Context| {
         let y = conv.apply(&cx.channels_last(x)?, &cx.array(weights)?, cx.optional(bias)?.as_ref())?;
         let y = addend.map_or(Ok(y.clone()), |addend| y.add(cx.channels_last(addend)?))?;
-        activation.map_or(Ok(y.clone()), |activation| activation.of(&y)).map(Value::ChannelsLast)
+        activation.map_or(Ok(y.clone()), |activation| activation.of(&marked(&y)?)).map(Value::ChannelsLast)
     });
     Ok(lowering.heavy())
 }

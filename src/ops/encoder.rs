@@ -2,16 +2,17 @@
 
 use super::activation::Activation;
 use super::norm::{Norm, normalize_groups, per_channel};
-use super::{Op, microsoft};
+use super::{Op, fused, microsoft};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
-use crate::kernels;
+use crate::kernels::Residual;
 use crate::lowering::{Context, In, Lowering, Reader, Value};
 use crate::mlx::Array;
 
 pub const OPS: &[Op] = &[
     microsoft("SkipLayerNormalization", |node| skip_norm(node, true)),
     microsoft("SkipSimplifiedLayerNormalization", |node| skip_norm(node, false)),
+    fused("ResidualNorm", residual_norm),
     microsoft("EmbedLayerNormalization", embed_norm),
     microsoft("GroupNorm", group_norm),
 ];
@@ -53,8 +54,16 @@ fn skip_norm(node: &mut Reader, centred: bool) -> Result<Lowering, Decline> {
         );
         if with_sum && !(centred || with_statistics) && bias.is_none() && x.dtype != DType::F64 {
             shape::expect(&cx.shape(scale), &dims[dims.len() - 1..], "gamma")?;
-            let [sum, y] =
-                kernels::add_and_normalize(&cx.array(x)?, &cx.array(skip)?, &cx.array(scale)?, norm.epsilon)?;
+            let residual = Residual {
+                addends: [cx.array(x)?, cx.array(skip)?],
+                gain: cx.array(scale)?,
+                shift: None,
+                centred,
+                epsilon: norm.epsilon,
+                carries_sum: true,
+                result: x.dtype,
+            };
+            let [sum, y] = residual.add_and_normalize()?;
             return Ok([y.clone(), y.clone(), y, sum]);
         }
         // A sum of two that is rounded at once needs no wider type.
@@ -72,6 +81,36 @@ fn skip_norm(node: &mut Reader, centred: bool) -> Result<Lowering, Decline> {
         let found = norm.statistics(&sum, &[sum.rank() - 1])?;
         let mean = if centred { found.mean } else { Array::zeros(found.mean.shape(), DType::F32)? };
         Ok([y, mean.cast(DType::F32)?, norm.inverse_deviation(&found.variance)?.cast(DType::F32)?, sum])
+    }))
+}
+
+/// The norm of a sum of mixed types. It gives the norm and the sum in float32, and the norm in half precision.
+fn residual_norm(node: &mut Reader) -> Result<Lowering, Decline> {
+    let (x, skip) = (node.input(0, Types::GPU_FLOAT)?, node.input(1, Types::GPU_FLOAT)?);
+    let gain = node.input(2, Types::of(&[DType::F32]))?;
+    let shift = node.optional_like(3, gain)?;
+    let norm = Norm { centred: node.required("centred")?, epsilon: node.required("epsilon")? };
+    let (wide, with_sum, half) = (node.has_output(0), node.has_output(1), node.output_dtype(2).ok());
+    node.makes_outputs(3);
+    Ok(Lowering::many(move |cx| {
+        let (addends, gain, shift) = ([cx.array(x)?, cx.array(skip)?], cx.array(gain)?, cx.optional(shift)?);
+        let (dims, half) = (
+            shape::broadcast(addends[0].shape(), addends[1].shape())?,
+            cx.provisional(half.unwrap_or(DType::F32)),
+        );
+        ensure!(!dims.is_empty(), "the input is a scalar, expected an axis to normalize");
+        let last = dims.len() - 1;
+        if [Some(&gain), shift.as_ref()].into_iter().flatten().any(|it| it.shape() != &dims[last..]) {
+            let sum = addends[0].widen()?.add(addends[1].widen()?)?;
+            let y = norm.apply(&sum, &[last], Some(&gain), shift.as_ref())?;
+            return Ok([y.clone(), sum, y.cast(half)?]);
+        }
+        // The kernel has two results, so with all three wanted the last is a cast.
+        let (carries_sum, result) = (with_sum || !wide, if wide && with_sum { DType::F32 } else { half });
+        let Norm { centred, epsilon } = norm;
+        let [carried, y] =
+            Residual { addends, gain, shift, centred, epsilon, carries_sum, result }.add_and_normalize()?;
+        Ok([if carries_sum { y.clone() } else { carried.clone() }, carried, y.cast(half)?])
     }))
 }
 

@@ -1,6 +1,7 @@
 //! Mixtures of experts. Each token is multiplied only by the experts that its router chose.
 
 use super::activation::Activation;
+use super::overflow::marked;
 use super::quantized::BlockLayout;
 use super::reduce::descending_order;
 use super::{Op, microsoft};
@@ -91,7 +92,8 @@ fn mixture(node: &mut Reader, x: In, [up, down]: [Layer; 2], renormalize: bool) 
         } else {
             logits.softmax(1)?.take_along(&chosen, 1)?
         };
-        let hidden = activation(&up.apply(cx, &rows.split_axis(0, &[tokens, 1, 1])?, &chosen, experts)?)?;
+        let hidden = up.apply(cx, &rows.split_axis(0, &[tokens, 1, 1])?, &chosen, experts)?;
+        let hidden = activation(&marked(&hidden)?)?;
         let answers = down.apply(cx, &hidden, &chosen, experts)?;
         answers
             .widened(|answers| answers.mul(shares.reshape(&[tokens, count, 1, 1])?)?.sum(&[1]))?

@@ -2,6 +2,7 @@
 
 use super::activation::Activation;
 use super::fold::pair;
+use super::overflow::marked;
 use super::{Op, fused, microsoft, onnx};
 use crate::error::{Decline, Result, bail, ensure};
 use crate::ir::{Types, shape};
@@ -72,7 +73,7 @@ fn gemm(node: &mut Reader, activation: Option<Activation>) -> Result<Lowering, D
         }
     };
     let lowering = Lowering::new(move |cx| match activation {
-        Some(activation) => activation.of(&product(cx)?),
+        Some(activation) => activation.of(&marked(&product(cx)?)?),
         None => product(cx),
     });
     Ok(lowering.heavy())

@@ -23,6 +23,7 @@ mod math;
 mod matmul;
 mod movement;
 mod norm;
+mod overflow;
 mod pad;
 mod pool;
 mod quantized;
@@ -71,6 +72,7 @@ const FAMILIES: &[&[Op]] = &[
     matmul::OPS,
     movement::OPS,
     norm::OPS,
+    overflow::OPS,
     pad::OPS,
     pool::OPS,
     quantized::OPS,

@@ -101,6 +101,7 @@ fn layer_norm(node: &mut Reader, centred: bool) -> Result<Lowering, Decline> {
                 x.shape()
             );
         }
+        let (result, stash) = (cx.provisional(result), stash.map(|it| cx.provisional(it)));
         let input = if result.bits() > x.dtype().bits() { x.cast(result)? } else { x.clone() };
         let mut outputs = vec![norm.apply(&input, &axes, Some(&scale), bias.as_ref())?.cast(result)?];
         if let Some(stash) = stash {

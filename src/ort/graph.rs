@@ -219,6 +219,7 @@ impl<'a, 'w> Scope<'a, 'w> {
                     .filter(|&value| self.graph.values[value].constant.is_none())
                     .collect(),
                 attributes,
+                provisional: false,
             })
         }
     }

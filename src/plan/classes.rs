@@ -45,6 +45,16 @@ pub fn mark_host_values(graph: &Graph, slots: &mut [SlotInfo], steps: &mut [Step
     }
 }
 
+pub fn mark_provisional_values(graph: &Graph, slots: &mut [SlotInfo], steps: &[Step]) {
+    for step in steps {
+        step.results().for_each(|slot| slots[slot].is_provisional = step.provisional);
+        for &(slot, usage) in &step.operands {
+            slots[slot].is_provisional &= step.provisional || usage == Usage::ShapeOnly;
+        }
+    }
+    graph.outputs.iter().for_each(|&slot| slots[slot].is_provisional = false);
+}
+
 /// Whether an input is likely small enough to compute on, and to key compiled graphs on.
 fn looks_like_a_parameter(input: &ValueInfo) -> bool {
     match input.rank() {

@@ -38,6 +38,8 @@ pub struct SlotInfo {
     pub on_host: bool,
     /// It is an output of the partition, so the stage that makes it shows it to the host.
     pub for_caller: bool,
+    /// It is float16 between provisional steps only, so a repeated run holds it in float32.
+    pub is_provisional: bool,
     /// For an input that is a cache in the caller's memory, the index of the output that continues it.
     pub present: Option<usize>,
     /// Makes its value for each run.
@@ -63,6 +65,8 @@ pub struct Step {
     pub direct: bool,
     /// It works on something as long as that cache, such as a mask, which other layers may do alike.
     pub may_repeat: bool,
+    /// As `Node::provisional`.
+    pub provisional: bool,
 }
 
 impl Step {
@@ -99,6 +103,7 @@ impl Plan {
         let (mut slots, steps) = steps::from_graph(graph)?;
         let (constant_steps, mut steps) = classes::separate_constants(&mut slots, steps);
         classes::mark_host_values(graph, &mut slots, &mut steps);
+        classes::mark_provisional_values(graph, &mut slots, &steps);
         decoding::mark_direct_steps(graph, &slots, &mut steps);
         if fed_by_caller {
             decoding::mark_caller_caches(graph, &mut slots, &steps);

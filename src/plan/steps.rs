@@ -13,7 +13,7 @@ use crate::ops;
 struct Builder {
     slots: Vec<SlotInfo>,
     steps: Vec<Step>,
-    prepared: HashMap<(String, Vec<Slot>), Slot>,
+    prepared: HashMap<(String, Vec<Slot>, bool), Slot>,
 }
 
 pub fn from_graph(graph: &Graph) -> Result<(Vec<SlotInfo>, Vec<Step>)> {
@@ -39,11 +39,16 @@ impl Builder {
     fn add_node(&mut self, graph: &Graph, node: &Node, label: &Arc<str>) -> Result<()> {
         let parsed = ops::parse(graph, node)
             .map_err(|reason| Error::Internal(format!("a claimed node is declined: {reason}")))?;
-        let mut operands: Vec<_> =
-            parsed.operands.into_iter().map(|it| (self.slot_of(it.source, label), it.usage)).collect();
+        let mut operands: Vec<_> = parsed
+            .operands
+            .into_iter()
+            .map(|it| (self.slot_of(it.source, label, node.provisional), it.usage))
+            .collect();
         operands.extend(node.captures.iter().map(|&value| (value, Usage::Any)));
-        let mut step = new_step(label, node.recipe(), parsed.lowering, operands, node.outputs.clone());
-        step.captures = node.captures.len();
+        let types: Vec<_> = node.results().map(|value| graph.values[value].ty).collect();
+        let recipe = format!("{} {types:?} {}", node.recipe(), node.provisional);
+        let mut step = new_step(label, recipe, parsed.lowering, operands, node.outputs.clone());
+        (step.captures, step.provisional) = (node.captures.len(), node.provisional);
         step.bodies = parsed.bodies.iter().map(|body| Plan::build(body, false)).collect::<Result<_>>()?;
         self.steps.push(step);
         Ok(())
@@ -54,7 +59,7 @@ impl Builder {
         self.slots.len() - 1
     }
 
-    fn slot_of(&mut self, source: Source, label: &Arc<str>) -> Slot {
+    fn slot_of(&mut self, source: Source, label: &Arc<str>, provisional: bool) -> Slot {
         match source {
             Source::Value(value) => value,
             Source::Literal(tensor) => self.add_slot(SlotInfo {
@@ -64,7 +69,7 @@ impl Builder {
             }),
             Source::Fresh(make) => self.add_slot(SlotInfo { fresh: Some(make), ..SlotInfo::default() }),
             Source::Prepared { recipe, inputs, prepare } => {
-                let key = (recipe, inputs);
+                let key = (recipe, inputs, provisional);
                 if let Some(&slot) = self.prepared.get(&key) {
                     return slot;
                 }
@@ -73,7 +78,8 @@ impl Builder {
                     prepare(&cx.operands.iter().map(Value::to_array).collect::<Result<Vec<_>>>()?)
                 });
                 let operands = key.1.iter().map(|&input| (input, Usage::Any)).collect();
-                self.steps.push(new_step(label, key.0.clone(), lowering, operands, vec![Some(slot)]));
+                let step = new_step(label, key.0.clone(), lowering, operands, vec![Some(slot)]);
+                self.steps.push(Step { provisional, ..step });
                 self.prepared.insert(key, slot);
                 slot
             }
@@ -101,5 +107,6 @@ fn new_step(
         must_fold: false,
         direct: false,
         may_repeat: false,
+        provisional: false,
     }
 }

@@ -30,8 +30,7 @@ pub fn bias_from(keep: &Array, blocked: f64, dtype: DType) -> Result<Array> {
 
 /// Where a query has no key left, with the key axis kept.
 pub fn dead_rows(bias: &Array) -> Result<Array> {
-    let bias = bias.with_rank(1)?;
-    bias.max(&[bias.rank() - 1])?.eq(f64::NEG_INFINITY)
+    bias.max(bias.rank().checked_sub(1).as_slice())?.eq(f64::NEG_INFINITY)
 }
 
 pub struct Attention {

@@ -6,6 +6,7 @@ use crate::error::{Decline, Result, bail, ensure};
 use crate::ir::{DType, Types, shape};
 use crate::lowering::{Context, In, Lowering, Reader};
 use crate::mlx::Array;
+use crate::ops::overflow::marked;
 
 /// What the two ops have in common.
 #[derive(Clone, Copy)]
@@ -98,8 +99,11 @@ pub fn with_projection(node: &mut Reader) -> Result<Lowering, Decline> {
             (shape::dims(x.shape(), "the input")?, shape::dims(weights.shape(), "the weights")?);
         let projected =
             cx.optional(bias)?.map_or_else(|| x.matmul(&weights), |bias| x.matmul_add(&weights, &bias))?;
-        let parts =
-            crate::ops::movement::cut(&projected.into(), 2, &widths.clone().unwrap_or(vec![width / 3; 3]))?;
+        let parts = crate::ops::movement::cut(
+            &marked(&projected)?.into(),
+            2,
+            &widths.clone().unwrap_or(vec![width / 3; 3]),
+        )?;
         let heads = |part: usize| split_heads(&parts[part].to_array()?, shared.heads, "the projection");
         let (mut keys, mut values) = (heads(1)?, heads(2)?);
         if let Some(past) = cx.optional(past)? {

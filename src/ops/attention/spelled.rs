@@ -45,11 +45,12 @@ struct DeadRows(Array);
 pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
     let queries = node.input(0, Types::GPU_FLOAT)?;
     let (turned_keys, values) = (node.input_like(1, queries)?, node.input_like(2, queries)?);
+    let zero_dead_rows: bool = node.required("zero_dead_rows")?;
     let mask = match node.optional_input(MASK, Types::GPU_FLOAT)? {
-        Some(mask) => Some((
-            mask,
-            node.prepared("attention mask", &[(MASK, Types::GPU_FLOAT)], |it| it[0].to_attention_mask())?,
-        )),
+        Some(mask) => {
+            let (recipe, inputs) = (format!("attention mask {zero_dead_rows}"), [(MASK, Types::GPU_FLOAT)]);
+            Some((mask, node.prepared(recipe, &inputs, move |it| for_kernel(&it[0], zero_dead_rows))?))
+        }
         None => None,
     };
     let mut factors = [None; 4];
@@ -64,7 +65,7 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
         |first| Ok::<_, Decline>((node.input_like(first, queries)?, node.shape_input(first + 1)?));
     let shared_heads = if shares { Some([shared(SHARED_HEADS)?, shared(SHARED_HEADS + 2)?]) } else { None };
     let version = node.required("softmax_version")?;
-    let (softmax, zero_dead_rows) = (SoftmaxAxis::read(node, version)?, node.required("zero_dead_rows")?);
+    let softmax = SoftmaxAxis::read(node, version)?;
     let spelled = Spelled {
         queries,
         turned_keys,
@@ -78,6 +79,12 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
         zero_dead_rows,
     };
     Ok(Lowering::new(move |cx| spelled.fused(cx)?.map_or_else(|| spelled.as_written(cx), Ok)).heavy())
+}
+
+/// As spelled, a row of -inf gives NaN, where some kernels give 0. A row of +inf gives NaN in all of them.
+fn for_kernel(mask: &Array, zero_dead_rows: bool) -> Result<Array> {
+    let mask = mask.to_attention_mask()?;
+    if zero_dead_rows { Ok(mask) } else { mask.replace(&dead_rows(&mask)?, f64::INFINITY) }
 }
 
 impl Spelled {
@@ -151,7 +158,12 @@ impl Spelled {
             return Ok(None);
         }
         let [k, v] = self.unrepeated(cx, &k, &v).unwrap_or([k, v]);
-        let mut y = q.attend(&k, &v, scale, &mask.clone().map_or(Mask::None, Mask::Additive), None)?;
+        let in_type = |mask: &Array| {
+            cx.once(vec![mask.clone()], vec![q.dtype() as i64], |_| {
+                mask.to_mask_in(q.dtype()).map(Mask::Additive)
+            })
+        };
+        let mut y = q.attend(&k, &v, scale, &mask.as_ref().map_or(Ok(Mask::None), in_type)?, None)?;
         if let Some(mask) = mask.filter(|_| self.zero_dead_rows) {
             y = y.replace(
                 &cx.once(vec![mask.clone()], Vec::new(), |_| dead_rows(&mask).map(DeadRows))?.0,
@@ -169,8 +181,8 @@ impl Spelled {
         let reshape = |x: Array, to| {
             cx.optional_ints(to)?.map_or(Ok(x.clone()), |to| x.reshape(&reshaped(x.shape(), &to, true)?))
         };
-        let product = times(cx.array(self.queries)?, query_factor)?
-            .matmul(&times(cx.array(self.turned_keys)?, key_factor)?)?;
+        let product = times(cx.array(self.queries)?.widen()?, query_factor)?
+            .matmul(&times(cx.array(self.turned_keys)?.widen()?, key_factor)?)?;
         let mut scores = times(product, score_factor)?;
         if let Some(divisor) = cx.optional(divisor)? {
             scores = scores.div(divisor.cast(scores.dtype())?)?;
@@ -182,9 +194,9 @@ impl Spelled {
                 shape::broadcast(&mask_shape, wanted).is_ok(),
                 "the mask has shape {mask_shape:?}, which does not broadcast to the scores' {wanted:?}"
             );
-            scores = reshape(scores.cast(mask.dtype)?.add(cx.array(mask)?)?, in_rows)?;
+            scores = reshape(scores.add(cx.array(mask)?.widen()?)?, in_rows)?;
         }
-        let weights = self.softmax.apply(&scores, Array::softmax)?.cast(self.values.dtype)?;
+        let weights = self.softmax.apply(&scores, Array::softmax)?.cast(cx.provisional(self.values.dtype))?;
         let weights = if self.zero_dead_rows { weights.replace(&weights.is_nan()?, 0)? } else { weights };
         let (as_maps, as_weights) = self.map_shapes.unzip();
         reshape(reshape(weights, as_maps)?, as_weights)?.matmul(&cx.array(self.values)?)

@@ -64,7 +64,10 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
                 let steps = attention.run_in_steps()?;
                 (
                     steps.result,
-                    Some([steps.scaled, steps.capped, steps.biased, steps.weights][step].cast(q.dtype)?),
+                    Some(
+                        [steps.scaled, steps.capped, steps.biased, steps.weights][step]
+                            .cast(cx.provisional(q.dtype))?,
+                    ),
                 )
             }
         };

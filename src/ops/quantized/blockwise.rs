@@ -267,7 +267,8 @@ pub fn matmul_with_code_book(node: &mut Reader) -> Result<Lowering, Decline> {
         let codes = bytes.shift_right(Array::vector(DType::U8, [4, 0])?)?.bit_and(15)?.flatten()?;
         let values = code_book(normal)?
             .take(&codes.pad_axis(0, (0, blocks * block - codes.size()), 0)?.reshape(&[blocks, block])?, 0)?;
-        let scaled = values.mul(sized(&cx.array(peaks)?, &[blocks, 1], "absmax")?.widen()?)?.cast(x.dtype)?;
+        let scaled = values.mul(sized(&cx.array(peaks)?, &[blocks, 1], "absmax")?.widen()?)?;
+        let scaled = scaled.cast(cx.provisional(x.dtype))?;
         cx.array(x)?.matmul(&scaled.flatten()?.narrow(0, 0, size)?.reshape(&[rows, columns])?.transposed()?)
     });
     Ok(lowering.heavy())
