@@ -109,13 +109,14 @@ def test_diff_names_a_planted_fault_and_its_setting_restores_the_result(tmp_path
 
 def test_diff_finds_a_difference_that_only_a_fusion_makes(tmp_path):
     model = parse(
-        """g (float[N] y, float[N] x) => (float[N] z) <float zero = {0}, float pi = {3.1415927}> {
+        """g (float[1,N,2] signal) => (float[1,N,1] z) <float zero = {0}, float pi = {3.1415927}> {
+            bins = DFT(signal) x, y = Split <axis = 2, num_outputs = 2> (bins)
             ratio = Div(y, x) a = Atan(ratio) up = Greater(y, zero) more = Add(a, pi) less = Sub(a, pi)
             turned = Where(up, more, less) left = Less(x, zero) phase = Where(left, turned, a)
             z = Neg(phase) }"""
     )
     onnx.save(model, tmp_path / "model.onnx")
-    np.savez(tmp_path / "inputs.npz", x=f32([0, 1]), y=f32([0, 1]))
+    np.savez(tmp_path / "inputs.npz", signal=np.zeros((1, 4, 2), "f4"))
     assert as_json("diff", tmp_path, "--inputs", tmp_path / "inputs.npz", status=1)["cpu_nodes"] == "phase"
 
 

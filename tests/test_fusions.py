@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import check, check_error, f32, i64, normal, on_mlx, parse
+from harness import assert_same, check, check_error, f32, i64, normal, on_mlx, parse
 
 LOWEST = np.finfo("f4").min
 CONSTANTS = {
@@ -84,14 +84,22 @@ def test_a_spelled_float16_norm_does_not_overflow():
     check(model, {"x": normal(2, 3, 8, dtype="f2", std=2000)})
 
 
-def test_an_exported_atan2_is_zero_at_the_origin():
+ATAN2 = """ratio = Div(im, re) a = Atan(ratio) up = Greater(im, zero) more = Add(a, pi) less = Sub(a, pi)
+    turned = Where(up, more, less) left = Less(re, zero) y = Where(left, turned, a)"""
+
+
+def test_the_phase_of_an_empty_bin_is_zero():
     model = parse(
-        """g (float[N] y, float[N] x) => (phase) <float zero = {0}, float pi = {3.1415927}> {
-            ratio = Div(y, x) a = Atan(ratio) up = Greater(y, zero) more = Add(a, pi) less = Sub(a, pi)
-            turned = Where(up, more, less) left = Less(x, zero) phase = Where(left, turned, a) }"""
+        f"""g (float[1,N,2] x) => (y) <float zero = {{0}}, float pi = {{3.1415927}}> {{
+            bins = DFT(x) re, im = Split <axis = 2, num_outputs = 2> (bins) {ATAN2} }}"""
     )
-    check(model, {"y": normal(50), "x": normal(50)}, {"y": f32([0, 0, 1, -1]), "x": f32([1, -1, 0, 0])})
-    assert on_mlx(model).run(None, {"y": f32([0]), "x": f32([0])})[0] == [0]
+    check(model, {"x": normal(1, 8, 2)})
+    assert_same(on_mlx(model).run(None, {"x": np.zeros((1, 8, 2), "f4")}), [np.zeros((1, 8, 1), "f4")])
+
+
+def test_an_exported_atan2_of_other_values_keeps_its_nan(capfd):
+    feed = {"im": f32([0, 0, 1, -1, 0]), "re": f32([1, -1, 0, 0, 0])}
+    assert applied(fusions(capfd, "float[N] im, float[N] re", ATAN2, [feed], pi=f32(np.pi))) == ""
 
 
 HEADS = "float[B,H,L,D] q, float[B,G,D,S] k, float[B,G,S,E] v, bool[B,1,L,S] keep"
@@ -129,6 +137,14 @@ def test_attention_lands_on_a_path_that_metal_fuses(body, capfd):
     assert set(re.findall(r"\d+ attention calls.*?not", log)) == {
         "1 attention calls that Metal fuses, 0 that it does not"
     }
+
+
+@pytest.mark.parametrize("fill", [-np.inf, np.inf, np.nan])
+@pytest.mark.parametrize("mask", ["b = Where(keep, zero, fill) m = Add(s, b)", "m = Where(keep, s, fill)"])
+def test_a_row_that_softmax_makes_nan_is_nan(mask, fill, capfd):
+    feeds = [heads(20, 20), heads(1, 9), heads(12, 5, size=40)]
+    log = fusions(capfd, HEADS, f"s = MatMul(q, k) {mask} {SOFTMAX}", feeds, fill=f32(fill))
+    assert applied(log) == "1 attention" or fill != -np.inf
 
 
 SPLIT = "a = Mul(x, scale) b = Reshape(a, split) h = Transpose <perm = [0, 2, 1, 3]> (b)"

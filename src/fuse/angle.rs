@@ -1,13 +1,22 @@
-//! PyTorch's `atan2`, which it exports as `atan(y / x)` and a choice of half-plane.
+//! The phase of a spectrum, which PyTorch exports as `atan(y / x)` and a choice of half-plane.
 //!
-//! That spelling is NaN at the origin, where `atan2` is 0. Models take the phase of a spectrum with it, and
-//! work on the CPU provider only because its transforms leave noise where MLX's give an exact 0.
+//! That spelling is NaN at the origin, where `atan2` is 0. Models work on the CPU provider only because
+//! its transforms leave noise where MLX's give an exact 0. Of other values, the NaN is the right answer.
 
 use std::f64::consts::PI;
 
-use super::driver::Fusion;
+use super::driver::{Fusion, Rewrite, require};
 use super::pattern::{any, number, op};
 use crate::ir::Domain;
+
+const SELECTIONS: [&str; 9] =
+    ["Cast", "Gather", "Neg", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"];
+
+fn is_from_spectrum(rewrite: &Rewrite, name: &str) -> bool {
+    std::iter::successors(rewrite.node(name), |node| rewrite.producer(node.input(0)?))
+        .find(|node| !SELECTIONS.iter().any(|op| node.is(op)))
+        .is_some_and(|source| source.is("STFT") || source.is("DFT"))
+}
 
 pub fn fusion() -> Fusion {
     let (y, x, zero, half_turn) = (any("y"), any("x"), number(0.0), number(PI));
@@ -21,6 +30,10 @@ pub fn fusion() -> Fusion {
         pattern: op("Where", [&op("Less", [&x, &zero]), &turned, &angle]),
         least_rank: 0,
         replace: |rewrite| {
+            require(
+                is_from_spectrum(rewrite, "y") && is_from_spectrum(rewrite, "x"),
+                "it is not of a spectrum",
+            )?;
             Ok(rewrite.replacement(Domain::Fused, "Angle", &[rewrite.get("y"), rewrite.get("x")], &[]))
         },
     }

@@ -1,7 +1,7 @@
 //! Pooling, one spatial axis at a time and channels-last.
 
 use super::gather::from_front;
-use super::scatter::scatter_rows;
+use super::scatter::scatter_in_order;
 use super::window::{Axis, Combination, Window};
 use super::{Op, onnx};
 use crate::error::{Decline, Result, ensure};
@@ -23,7 +23,7 @@ pub fn spatial(x: &Array) -> &[i64] {
     &x.shape()[1..x.rank() - 1]
 }
 
-fn pooled(x: &Array, axes: &[Axis], combination: Combination) -> Result<Array> {
+pub fn pooled(x: &Array, axes: &[Axis], combination: Combination) -> Result<Array> {
     if axes.iter().any(|axis| axis.output == 0) {
         let outputs: Vec<_> = axes.iter().map(|axis| axis.output).collect();
         return Array::zeros(&[&x.shape()[..1], &outputs, &x.shape()[x.rank() - 1..]].concat(), x.dtype());
@@ -49,8 +49,8 @@ fn float_pool(
     }))
 }
 
-/// The mean of each window of a channels-last `x`.
-pub fn window_means(x: &Array, axes: &[Axis], padding_counts: bool) -> Result<Array> {
+/// How many cells each window of a channels-last `x` averages.
+pub fn window_counts(x: &Array, axes: &[Axis], padding_counts: bool) -> Result<Array> {
     let mut counts = Array::scalar(1, x.dtype())?;
     for (index, axis) in axes.iter().enumerate() {
         // What ceil_mode adds beyond the padding never counts.
@@ -66,7 +66,11 @@ pub fn window_means(x: &Array, axes: &[Axis], padding_counts: bool) -> Result<Ar
         counts =
             counts.mul(Array::vector(x.dtype(), (0..axis.output).map(count))?.along(index + 1, x.rank())?)?;
     }
-    pooled(x, axes, Combination::Sum)?.div(counts)
+    Ok(counts)
+}
+
+fn window_means(x: &Array, axes: &[Axis], padding_counts: bool) -> Result<Array> {
+    pooled(x, axes, Combination::Sum)?.div(window_counts(x, axes, padding_counts)?)
 }
 
 fn average_pool(node: &mut Reader) -> Result<Lowering, Decline> {
@@ -130,7 +134,8 @@ fn peak_indices(x: &Array, peaks: &Array, axes: &[Axis], column_major: bool) -> 
         spread_peaks = spread_peaks.insert_axis(index + 2)?;
     }
     let inner: Vec<_> = (1..=axes.len()).map(|index| 2 * index).collect();
-    let mut place = places.or_else(&windows.eq(spread_peaks)?, area)?.min(&inner)?.reshape(peaks.shape())?;
+    let is_peak = windows.eq(spread_peaks)?.or(windows.ne(&windows)?)?;
+    let mut place = places.or_else(&is_peak, area)?.min(&inner)?.reshape(peaks.shape())?;
     if column_major && area > 0 {
         let (mut rest, mut turned) = (place, Array::scalar(0, DType::I32)?);
         for &dim in dims.iter().rev() {
@@ -165,7 +170,12 @@ fn max_unpool(node: &mut Reader) -> Result<Lowering, Decline> {
         let dims = cx.optional_ints(wanted)?.unwrap_or(natural);
         let size = guard::shape(&dims)?;
         let rows = from_front(&cx.indices(indices, size)?, size)?.flatten()?;
-        scatter_rows(&Array::zeros(&[size, 1], x.dtype())?, &rows, &x.as_matrix(x.rank())?, Combine::Replace)?
-            .reshape(&dims)
+        scatter_in_order(
+            &Array::zeros(&[size, 1], x.dtype())?,
+            &rows,
+            &x.as_matrix(x.rank())?,
+            Combine::Replace,
+        )?
+        .reshape(&dims)
     }))
 }

@@ -121,21 +121,28 @@ fn as_float(x: &Array, formula: impl FnOnce(&Array) -> Result<Array>) -> Result<
     if x.dtype().is_float() { x.widened(formula) } else { formula(&x.cast(DType::F64)?)?.cast(x.dtype()) }
 }
 
+/// As uint32, with the axis kept. The CPU provider starts from the first element and takes each better one, so a NaN
+/// is chosen only in first place. MLX's back ends each have a rule of their own.
+pub fn extreme_position(x: &Array, axis: usize, greatest: bool, last_of_ties: bool) -> Result<Array> {
+    let (length, (least, most)) = (x.shape()[axis], x.dtype().limits());
+    let is_float = x.dtype().is_float();
+    let numbers =
+        if is_float { x.replace(&x.is_nan()?, if greatest { least } else { most })? } else { x.clone() };
+    let mut position = numbers.arg_extreme(axis, greatest)?;
+    if last_of_ties {
+        let ties = x.eq(numbers.take_along(&position, axis)?)?;
+        position = Array::iota(length, DType::U32)?.along(axis, x.rank())?.or_else(&ties, 0)?.max(&[axis])?;
+    }
+    if is_float { position.replace(&x.narrow(axis, 0, 1)?.is_nan()?, 0) } else { Ok(position) }
+}
+
 fn arg_extreme(node: &mut Reader, greatest: bool) -> Result<Lowering, Decline> {
     let (x, axis) = (node.input(0, Types::NUMERIC)?, node.attr_or("axis", 0)?);
     let (keep_dims, last_of_ties) =
         (node.attr_or("keepdims", true)?, node.attr_or("select_last_index", false)?);
     Ok(Lowering::new(move |cx| {
         let (axis, x) = (cx.axis(axis, x)?, cx.array(x)?);
-        let positions = match last_of_ties {
-            true => x
-                .flip(axis)?
-                .arg_extreme(axis, greatest)?
-                .cast(DType::I64)?
-                .neg()?
-                .add(x.shape()[axis] - 1)?,
-            false => x.arg_extreme(axis, greatest)?.cast(DType::I64)?,
-        };
+        let positions = extreme_position(&x, axis, greatest, last_of_ties)?.cast(DType::I64)?;
         if keep_dims { Ok(positions) } else { positions.split_axis(axis, &[]) }
     }))
 }

@@ -9,7 +9,7 @@ use crate::lowering::{Bounds, In, Lowering, Reader};
 use crate::mlx::guard::{self, Primitive};
 use crate::mlx::{Array, Combine};
 
-const LIMITS: &str = "An index out of range is an error. No `mul` on 64-bit integers. Without a reduction, a GPU keeps any one of several updates to a position.";
+const LIMITS: &str = "An index out of range is an error. No `mul` on 64-bit integers.";
 
 pub const OPS: &[Op] = &[
     onnx("Scatter", 9..=9, scatter_elements).limits("As ScatterElements."),
@@ -18,6 +18,21 @@ pub const OPS: &[Op] = &[
     onnx("Col2Im", 18..=18, columns_to_image).limits("Not bool."),
     onnx("TensorScatter", 24..=24, tensor_scatter),
 ];
+
+/// As `scatter_rows`, where of several updates that replace one row the last stays. A GPU would keep any.
+pub fn scatter_in_order(base: &Array, rows: &Array, updates: &Array, combine: Combine) -> Result<Array> {
+    if combine != Combine::Replace || rows.size() < 2 || !guard::allows(Primitive::Scatter, base.dtype()) {
+        return scatter_rows(base, rows, updates, combine);
+    }
+    let winners = last_writers(base, rows)?.take(rows, 0)?.flatten()?;
+    scatter_rows(base, rows, &updates.take(&winners, 0)?, combine)
+}
+
+/// A column that has, for each row of `base`, the last position in `rows` that names it, or -1.
+fn last_writers(base: &Array, rows: &Array) -> Result<Array> {
+    let positions = Array::iota(rows.size(), DType::I32)?.insert_axis(1)?;
+    Array::full(&[base.shape()[0], 1], -1, DType::I32)?.scatter_rows(rows, &positions, Combine::Max)
+}
 
 /// As `Array::scatter_rows`, for every element type. `rows` is int32, in range and not negative.
 pub fn scatter_rows(base: &Array, rows: &Array, updates: &Array, combine: Combine) -> Result<Array> {
@@ -43,9 +58,7 @@ pub fn scatter_rows(base: &Array, rows: &Array, updates: &Array, combine: Combin
         Combine::Min => max_wide(&base.bit_not()?, rows, &updates.bit_not()?)?.bit_not(),
         Combine::Replace | Combine::Multiply => {
             ensure!(combine == Combine::Replace, "reduction mul is not supported for {dtype}");
-            let numbers = Array::iota(rows.size(), DType::I32)?.insert_axis(1)?;
-            let writers =
-                Array::full(&[base.shape()[0], 1], -1, DType::I32)?.scatter_rows(rows, &numbers, combine)?;
+            let writers = last_writers(base, rows)?;
             updates.take(&writers.flatten()?, 0)?.or_else(&writers.ge(0)?, base)
         }
     }
@@ -87,14 +100,8 @@ fn operands(node: &mut Reader) -> Result<([In; 3], Combine), Decline> {
     Ok(([data, node.input(1, Types::INDEX)?, node.input_like(2, data)?], combine))
 }
 
-/// Writes each update to its own position in `data`, but for its coordinate along `axis`.
-fn scatter_along(
-    data: &Array,
-    coordinates: &Array,
-    updates: &Array,
-    axis: usize,
-    combine: Combine,
-) -> Result<Array> {
+/// The flat position in `data` of each update: its own position, but for its coordinate along `axis`.
+fn positions_along(data: &Array, coordinates: &Array, updates: &Array, axis: usize) -> Result<Array> {
     let strides = shape::strides(data.shape());
     let mut flat = coordinates.mul(strides[axis])?;
     for other in (0..data.rank()).filter(|&other| other != axis) {
@@ -104,8 +111,11 @@ fn scatter_along(
                 .along(other, data.rank())?,
         )?;
     }
-    scatter_rows(&data.as_matrix(data.rank())?, &flat.flatten()?, &updates.as_matrix(data.rank())?, combine)?
-        .reshape(data.shape())
+    flat.flatten()
+}
+
+fn column(x: &Array) -> Result<Array> {
+    x.as_matrix(x.rank())
 }
 
 fn scatter_elements(node: &mut Reader) -> Result<Lowering, Decline> {
@@ -115,7 +125,9 @@ fn scatter_elements(node: &mut Reader) -> Result<Lowering, Decline> {
         check_element_indices(data.shape(), &cx.shape(indices), axis)?;
         shape::expect(updates.shape(), &cx.shape(indices), "updates")?;
         let length = data.shape()[axis];
-        scatter_along(&data, &from_front(&cx.indices(indices, length)?, length)?, &updates, axis, combine)
+        let rows =
+            positions_along(&data, &from_front(&cx.indices(indices, length)?, length)?, &updates, axis)?;
+        scatter_in_order(&column(&data)?, &rows, &column(&updates)?, combine)?.reshape(data.shape())
     }))
 }
 
@@ -126,7 +138,7 @@ fn scatter_nd(node: &mut Reader) -> Result<Lowering, Decline> {
         let (dims, end) = (data.shape(), addressed_axes(data.shape(), indices.shape(), 0)?);
         let rows = flat_positions(cx, &indices, &dims[..end])?;
         shape::expect(updates.shape(), &[rows.shape(), &dims[end..]].concat(), "updates")?;
-        scatter_rows(&data.as_matrix(end)?, &rows.flatten()?, &updates.as_matrix(rows.rank())?, combine)?
+        scatter_in_order(&data.as_matrix(end)?, &rows.flatten()?, &updates.as_matrix(rows.rank())?, combine)?
             .reshape(dims)
     }))
 }
@@ -152,7 +164,8 @@ fn tensor_scatter(node: &mut Reader) -> Result<Lowering, Decline> {
         let steps = Array::iota(count, starts.dtype())?.along(axis, cache.rank())?;
         let positions =
             starts.along(0, cache.rank())?.add(steps)?.remainder(capacity.max(1))?.cast(DType::I32)?;
-        scatter_along(&cache, &positions, &update, axis, Combine::Replace)
+        let rows = positions_along(&cache, &positions, &update, axis)?;
+        scatter_rows(&column(&cache)?, &rows, &column(&update)?, Combine::Replace)?.reshape(cache.shape())
     }))
 }
 

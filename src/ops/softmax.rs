@@ -1,5 +1,6 @@
 //! Softmax and its relatives.
 
+use super::reduce::extreme_position;
 use super::{Op, onnx};
 use crate::error::{Decline, Result};
 use crate::ir::{DType, Types, shape};
@@ -56,5 +57,5 @@ pub fn log_softmax(x: &Array, axis: usize) -> Result<Array> {
 
 fn hardmax(x: &Array, axis: usize) -> Result<Array> {
     let positions = Array::iota(x.shape()[axis], DType::U32)?.along(axis, x.rank())?;
-    x.arg_extreme(axis, true)?.eq(positions)?.cast(x.dtype())
+    extreme_position(x, axis, true, false)?.eq(positions)?.cast(x.dtype())
 }

@@ -1,4 +1,4 @@
-"""Scales are powers of two, so that rounding has one right answer and integers can be compared exactly."""
+"""Scales are powers of two or steps of 1/255, so that many results are ties. Integers are compared exactly."""
 
 import numpy as np
 from harness import Node
@@ -8,16 +8,16 @@ from .spatial import window
 
 
 def scales(g, shape, low=-6, high=-2):
-    return np.asarray(2.0 ** g.tensor(shape, "i4", low, high), "f4")
+    powers = 2.0 ** g.tensor(shape, "i4", low, high)
+    return np.asarray(powers * g.pick(1, 256 / 255 * g.tensor(shape, "i4", 1, 3)), "f4")
 
 
 def coded(g, shape, dtype, parameters=()):
     return g.whole_range(shape, dtype), scales(g, parameters), g.whole_range(parameters, dtype)
 
 
-def even_coding(g, dtype):
-    """Some kernels add the zero point before they round to even, which an even one does not change."""
-    return scales(g, []), np.asarray(g.whole_range([], dtype) // 2 * 2, dtype)
+def coding(g, dtype):
+    return scales(g, []), g.whole_range([], dtype)
 
 
 def small(g, shape, dtype):
@@ -112,9 +112,10 @@ def integer_conv(g):
 def qlinear_elementwise(g):
     dtype, shape = g.pick("u1", "i1"), [g.dim(1), g.dim(1), 2, 4]
     a, b = coded(g, shape, dtype), coded(g, shape, dtype)
-    output = even_coding(g, dtype)
+    both = [coded(g, g.pick(shape, g.broadcastable(shape)), dtype) for _ in range(2)]
+    output = coding(g, dtype)
     return g.pick(
-        Node(g.pick("ms.QLinearAdd", "ms.QLinearMul"), *a, *b, *output),
+        Node(g.pick("ms.QLinearAdd", "ms.QLinearMul"), *both[0], *both[1], *output),
         Node("ms.QLinearSigmoid", *a, *output),
         Node("ms.QLinearLeakyRelu", *a, *output, alpha=0.25),
         Node("ms.QLinearGlobalAveragePool", *a, *output),
@@ -137,7 +138,7 @@ def qlinear_softmax(g):
 def qlinear_average_pool(g):
     dtype, rank, last = g.pick("u1", "i1"), g.int(1, 3), g.flag()
     x = coded(g, [g.dim(1, 2), *g.shape(rank + 1, 5, 8)], dtype)
-    output = even_coding(g, dtype)
+    output = coding(g, dtype)
     counting = g.pick({}, {"count_include_pad": 1}, {"ceil_mode": 1})
     return Node(
         "ms.QLinearAveragePool", *x, *output, channels_last=last, **counting, **window(g, rank, dilated=False)

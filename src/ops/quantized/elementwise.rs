@@ -1,38 +1,36 @@
 //! `com.microsoft`'s QLinear ops that dequantize, apply a float op and quantize again.
 
 use super::linear::{BYTES, centred, to_integers};
-use crate::error::{Decline, Result, ensure};
+use crate::error::{Decline, Result};
 use crate::ir::{DType, Types};
-use crate::lowering::{Context, In, Lowering, Reader, Value};
+use crate::lowering::{Context, In, Lowering, Reader};
 use crate::mlx::Array;
 use crate::ops::activation::Activation;
-use crate::ops::pool::{spatial, window_means};
 use crate::ops::softmax::SoftmaxAxis;
-use crate::ops::window::Window;
 
 /// One scale and zero point for a whole tensor.
 #[derive(Clone, Copy)]
-struct Coding {
+pub struct Coding {
     scale: In,
     zero: Option<In>,
 }
 
 impl Coding {
-    fn read(node: &mut Reader, scale: usize) -> Result<Self, Decline> {
+    pub fn read(node: &mut Reader, scale: usize) -> Result<Self, Decline> {
         Ok(Self {
             scale: node.input(scale, Types::of(&[DType::F32]))?,
             zero: node.optional_input(scale + 1, BYTES)?,
         })
     }
 
-    fn scalars(self, cx: &Context) -> Result<(Array, Option<Array>)> {
+    pub fn scalars(self, cx: &Context) -> Result<(Array, Option<Array>)> {
         Ok((
             cx.array(self.scale)?.reshape(&[])?,
             cx.optional(self.zero)?.map(|zero| zero.reshape(&[])).transpose()?,
         ))
     }
 
-    fn decode(self, cx: &Context, integers: &Array) -> Result<Array> {
+    pub fn decode(self, cx: &Context, integers: &Array) -> Result<Array> {
         let (scale, zero) = self.scalars(cx)?;
         centred(integers, zero.as_ref())?.mul(scale)
     }
@@ -44,18 +42,12 @@ impl Coding {
 }
 
 /// A quantized input, which its scale and zero point follow.
-fn coded(node: &mut Reader, index: usize) -> Result<(In, Coding), Decline> {
+pub fn coded(node: &mut Reader, index: usize) -> Result<(In, Coding), Decline> {
     Ok((node.input(index, BYTES)?, Coding::read(node, index + 1)?))
 }
 
 fn decoded(cx: &Context, (input, coding): (In, Coding)) -> Result<Array> {
     coding.decode(cx, &cx.array(input)?)
-}
-
-pub fn binary(node: &mut Reader, formula: fn(&Array, &Array) -> Result<Array>) -> Result<Lowering, Decline> {
-    let (a, b, output) = (coded(node, 0)?, coded(node, 3)?, Coding::read(node, 6)?);
-    Ok(Lowering::new(move |cx| output.encode(cx, &formula(&decoded(cx, a)?, &decoded(cx, b)?)?, a.0.dtype))
-        .elementwise())
 }
 
 fn activate(node: &mut Reader, activation: Activation) -> Result<Lowering, Decline> {
@@ -81,36 +73,6 @@ pub fn softmax(node: &mut Reader) -> Result<Lowering, Decline> {
         let steps = Array::scalar(1, DType::F32)?.div(scale)?.floor()?;
         to_integers(&shares.mul(steps)?, zero.as_ref(), x.0.dtype)
     }))
-}
-
-/// `formula` takes and gives channels-last floats.
-fn pool(
-    node: &mut Reader,
-    formula: impl Fn(&Array) -> Result<Array> + Send + Sync + 'static,
-) -> Result<Lowering, Decline> {
-    let ((x, input), output, channels_last) =
-        (coded(node, 0)?, Coding::read(node, 3)?, node.attr_or("channels_last", false)?);
-    Ok(Lowering::new(move |cx| {
-        ensure!(cx.rank(x) >= 3, "the input has shape {:?}, expected rank 3 or more", cx.shape(x));
-        let image = input.decode(cx, &if channels_last { cx.array(x)? } else { cx.channels_last(x)? })?;
-        let y = output.encode(cx, &formula(&image)?, x.dtype)?;
-        Ok(if channels_last { Value::Device(y) } else { Value::ChannelsLast(y) })
-    }))
-}
-
-pub fn global_average_pool(node: &mut Reader) -> Result<Lowering, Decline> {
-    pool(node, |image| image.mean(&(1..image.rank() - 1).collect::<Vec<_>>()))
-}
-
-pub fn average_pool(node: &mut Reader) -> Result<Lowering, Decline> {
-    let (window, padding_counts) = (Window::read(node)?, node.attr_or("count_include_pad", false)?);
-    if padding_counts {
-        // The CPU provider then also counts what overhangs the padding, unlike its AveragePool.
-        node.only("ceil_mode", 0)?;
-    }
-    pool(node, move |image| {
-        window_means(image, &window.resolve(spatial(image), &window.kernel)?, padding_counts)
-    })
 }
 
 pub fn choose(node: &mut Reader) -> Result<Lowering, Decline> {

@@ -5,14 +5,16 @@ mod elementwise;
 mod linear;
 mod loaded;
 mod packed;
+mod pairs;
+mod pool;
 mod products;
 
 pub use blockwise::BlockLayout;
+pub use packed::{pack, unpack};
 
 use super::{Op, fused, microsoft, onnx};
 
 const EXACT: &str = "The integer sums are exact.";
-const EXACT_CONV: &str = "The integer sums are exact for kernels of up to 256 cells, and for larger ones while they stay under 2^24.";
 
 pub const OPS: &[Op] = &[
     onnx("QuantizeLinear", 10..=28, linear::quantize).limits("To integers of 4, 8 or 16 bits."),
@@ -21,20 +23,19 @@ pub const OPS: &[Op] = &[
     onnx("DynamicQuantizeLinear", 11..=11, linear::quantize_dynamically),
     onnx("MatMulInteger", 10..=10, products::matmul_integer).limits(EXACT),
     onnx("QLinearMatMul", 10..=21, products::matmul).limits(EXACT),
-    onnx("ConvInteger", 10..=10, products::conv_integer).limits(EXACT_CONV),
-    onnx("QLinearConv", 10..=10, products::conv).limits(EXACT_CONV),
+    onnx("ConvInteger", 10..=10, products::conv_integer).limits(EXACT),
+    onnx("QLinearConv", 10..=10, products::conv).limits(EXACT),
     microsoft("QuantizeLinear", linear::quantize),
     microsoft("DequantizeLinear", linear::dequantize),
     microsoft("MatMulIntegerToFloat", products::matmul_to_float).limits(EXACT),
     microsoft("DynamicQuantizeMatMul", products::dynamic_matmul).limits(EXACT),
     microsoft("QGemm", products::gemm).limits(EXACT),
-    microsoft("QLinearAdd", |node| elementwise::binary(node, |a, b| a.add(b))),
-    microsoft("QLinearMul", |node| elementwise::binary(node, |a, b| a.mul(b))),
+    microsoft("QLinearAdd", |node| pairs::binary(node, pairs::ADD)),
+    microsoft("QLinearMul", |node| pairs::binary(node, pairs::multiply)),
     microsoft("QLinearSigmoid", elementwise::sigmoid),
     microsoft("QLinearLeakyRelu", elementwise::leaky_relu),
-    microsoft("QLinearGlobalAveragePool", elementwise::global_average_pool),
-    microsoft("QLinearAveragePool", elementwise::average_pool)
-        .limits("Not `ceil_mode` with `count_include_pad`."),
+    microsoft("QLinearGlobalAveragePool", pool::global_average),
+    microsoft("QLinearAveragePool", pool::average).limits("Not `ceil_mode` with `count_include_pad`."),
     microsoft("QLinearSoftmax", elementwise::softmax),
     microsoft("QLinearWhere", elementwise::choose),
     microsoft("QLinearConcat", elementwise::concat),

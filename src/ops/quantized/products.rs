@@ -15,8 +15,12 @@ const EXACT_TERMS: i64 = 256;
 
 /// Adds up `piece(start, count)` over `length` in pieces of at most `most`.
 fn in_pieces(length: i64, most: i64, piece: impl Fn(i64, i64) -> Result<Array>) -> Result<Array> {
-    let integers = |start: i64| piece(start, most.min(length - start))?.round()?.cast(I32);
+    let integers = |start: i64| piece(start, most.min(length - start));
     (most..length).step_by(most as usize).try_fold(integers(0)?, |sum, start| sum.add(integers(start)?))
+}
+
+fn exact(sums: &Array) -> Result<Array> {
+    sums.round()?.cast(I32)
 }
 
 /// Of centred float32 factors.
@@ -24,7 +28,7 @@ fn exact_product(a: &Array, b: &Array) -> Result<Array> {
     Array::product_shape(a.shape(), b.shape())?;
     let (a_axis, b_axis) = (a.rank() - 1, b.rank().saturating_sub(2));
     in_pieces(a.shape()[a_axis], EXACT_TERMS, |start, count| {
-        a.narrow(a_axis, start, count)?.matmul(&b.narrow(b_axis, start, count)?)
+        exact(&a.narrow(a_axis, start, count)?.matmul(&b.narrow(b_axis, start, count)?)?)
     })
 }
 
@@ -185,11 +189,17 @@ fn convolve(cx: &Context, conv: &Conv, x: Factor, filters: Factor) -> Result<Arr
     let per_group = filters.shape()[last];
     in_pieces(per_group, (EXACT_TERMS / cells.max(1)).max(1), |start, count| {
         let channels = x.split_axis(last, &[conv.groups, per_group])?.narrow(last + 1, start, count)?;
-        conv.apply(
-            &channels.reshape(&shape::splice(x.shape(), last, &[conv.groups * count]))?,
-            &filters.narrow(last, start, count)?,
-            None,
-        )
+        let channels = channels.reshape(&shape::splice(x.shape(), last, &[conv.groups * count]))?;
+        let filters = filters.narrow(last, start, count)?;
+        if cells <= EXACT_TERMS {
+            return exact(&conv.apply(&channels, &filters, None)?);
+        }
+        // One channel of such a kernel is too long already, so all but a run of its cells are zeroed.
+        let cell = Array::iota(cells, I32)?.reshape(&[&filters.shape()[1..last], &[1]].concat())?;
+        in_pieces(cells, EXACT_TERMS, |first, count| {
+            let run = filters.or_else(&cell.ge(first)?.and(cell.lt(first + count)?)?, 0)?;
+            exact(&conv.apply(&channels, &run, None)?)
+        })
     })
 }
 
