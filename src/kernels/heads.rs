@@ -51,6 +51,26 @@ impl NewTokens {
         self.key_heads.saturating_mul(2).saturating_add(self.heads)
     }
 
+    /// Applies an RMS norm to each head of the queries and of the keys.
+    pub fn normalize_heads(&mut self, [query_gain, key_gain]: [Array; 2], epsilon: f64) -> Result<()> {
+        let [.., head] = self.query_shape()?;
+        let part = |first: i64, count: i64| self.query.narrow(2, first * head, count * head);
+        let (query, [key, value]) = match self.key_and_value.clone() {
+            Some(both) => (self.query.clone(), both),
+            None => {
+                let [key, value] = [0, self.key_heads].map(|it| part(self.heads + it, self.key_heads));
+                (part(0, self.heads)?, [key?, value?])
+            }
+        };
+        let normalized = |x: &Array, heads, gain: &Array, what| {
+            shape::expect(gain.shape(), &[head], what)?;
+            x.split_axis(2, &[heads, head])?.rms_norm(Some(gain), epsilon as f32)?.reshape(x.shape())
+        };
+        self.query = normalized(&query, self.heads, &query_gain, "q_norm_weight")?;
+        self.key_and_value = Some([normalized(&key, self.key_heads, &key_gain, "k_norm_weight")?, value]);
+        Ok(())
+    }
+
     /// The queries, and the keys and values as one `[2 B, key heads, S, D]`.
     pub fn lay_out(&self) -> Result<[Array; 2]> {
         let dims = self.query_shape()?;

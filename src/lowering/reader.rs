@@ -167,8 +167,8 @@ impl<'a> Reader<'a> {
     }
 
     /// A cache for `Context::extend_cache`, whose result is the output `present`. The lowering must vary.
-    pub fn past(&mut self, index: usize, present: usize, like: In) -> Result<In, Decline> {
-        let (value, dtype) = self.mark_tensor(index, Types::of(&[like.dtype]))?;
+    pub fn past(&mut self, index: usize, present: usize, dtype: DType) -> Result<In, Decline> {
+        let (value, dtype) = self.mark_tensor(index, Types::of(&[dtype]))?;
         Ok(self.add(Source::Value(value), Usage::Past { present }, dtype))
     }
 

@@ -1,6 +1,7 @@
 //! `com.microsoft`'s `GroupQueryAttention`: causal attention with a cache, and a length for each row.
 
 use super::core::{Attention, merge_heads};
+use super::quantized_cache::QuantizedCache;
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
 use crate::kernels::{NewTokens, Tables};
@@ -15,6 +16,10 @@ struct Grouped {
     /// For each row, the position of its last token.
     last_positions: HostIn,
     total: HostIn,
+    quantized: Option<QuantizedCache>,
+    /// Of an RMS norm over each head of the queries and of the keys, which comes before the rotation.
+    gains: Option<[In; 2]>,
+    norm_epsilon: f64,
     rotary: Option<Rotary>,
     bias: Option<In>,
     sinks: Option<In>,
@@ -53,13 +58,9 @@ fn has_both(node: &Reader, first: usize) -> Result<bool, Decline> {
 }
 
 pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
-    for (name, supported) in [("causal", 1), ("qk_output", 0), ("kv_cache_bit_width", 0)] {
-        node.only(name, supported)?;
-    }
-    for name in ["k_quant_type", "v_quant_type"] {
-        node.choice(name, &[("NONE", ())])?;
-    }
-    node.ignore("qk_norm_epsilon", "the norm weights are declined");
+    node.only("causal", 1)?;
+    node.only("qk_output", 0)?;
+    let quantized = QuantizedCache::read(node)?;
     let (query, interleaved) = (node.input(0, Types::GPU_FLOAT)?, node.attr_or("rotary_interleaved", false)?);
     let rotary = if node.attr_or("do_rotary", false)? {
         Some(Rotary {
@@ -72,6 +73,7 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
         (7..=9).for_each(|index| node.ignore_input(index, "there is no rotation"));
         None
     };
+    let cached = quantized.as_ref().map_or(query.dtype, |it| it.dtype);
     let grouped = Grouped {
         query,
         key_and_value: if has_both(node, 1)? {
@@ -80,12 +82,19 @@ pub fn attention(node: &mut Reader) -> Result<Lowering, Decline> {
             None
         },
         past: if has_both(node, 3)? {
-            Some([node.past(3, 1, query)?, node.past(4, 2, query)?])
+            Some([node.past(3, 1, cached)?, node.past(4, 2, cached)?])
         } else {
             None
         },
         last_positions: node.host_input(5)?,
         total: node.host_input(6)?,
+        quantized,
+        gains: if has_both(node, 14)? {
+            Some([node.input_like(14, query)?, node.input_like(15, query)?])
+        } else {
+            None
+        },
+        norm_epsilon: node.attr_or("qk_norm_epsilon", 1e-6)?,
         rotary,
         bias: node.optional_like(10, query)?,
         sinks: node.optional_like(11, query)?,
@@ -121,9 +130,18 @@ impl Grouped {
             tables: None,
         };
         let step = self.step(cx, tokens.query_shape()?)?;
+        if let Some([query_gain, key_gain]) = self.gains {
+            tokens.normalize_heads([cx.array(query_gain)?, cx.array(key_gain)?], self.norm_epsilon)?;
+        }
         tokens.tables = self.rotary.as_ref().map(|rotary| rotary.for_step(cx, &step)).transpose()?;
-        let [queries, rows] = tokens.lay_out()?;
-        let (cached, [present_keys, present_values]) = cx.extend_cache(self.past, &rows, &step.growth)?;
+        let [queries, mut rows] = tokens.lay_out()?;
+        if let Some(quantized) = &self.quantized {
+            rows = quantized.encode(cx, &rows)?;
+        }
+        let (mut cached, [present_keys, present_values]) = cx.extend_cache(self.past, &rows, &step.growth)?;
+        if let Some(quantized) = &self.quantized {
+            cached = quantized.decode(cx, cached, &queries)?;
+        }
         let y = self.attend(cx, &step.growth, queries, cached)?;
         Ok([merge_heads(&y)?.into(), present_keys, present_values])
     }

@@ -3,6 +3,7 @@
 mod core;
 mod grouped;
 mod multi_head;
+mod quantized_cache;
 mod spelled;
 mod standard;
 
@@ -15,6 +16,6 @@ pub const OPS: &[Op] = &[
     onnx("Attention", 23..=25, standard::attention).limits(NO_FLOAT64),
     microsoft("Attention", multi_head::with_projection).limits("No `do_rotary`, shared past buffer or mask of rank 4."),
     microsoft("MultiHeadAttention", multi_head::multi_head).limits("No packed inputs, shared past buffer or `qk` output. `unidirectional` needs as many new keys as queries."),
-    microsoft("GroupQueryAttention", grouped::attention).limits("No quantized cache, norm weights or `qk` output, and no `attention_bias` with `sliding_window_cache`."),
+    microsoft("GroupQueryAttention", grouped::attention).limits("No float8 cache, `causal` of 0 or `qk` output, and no `attention_bias` with `sliding_window_cache`."),
     fused("SpelledAttention", spelled::attention),
 ];
