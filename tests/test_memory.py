@@ -1,5 +1,6 @@
 """The memory budget, giving memory back, and the report."""
 
+import contextlib
 import gc
 import os
 import re
@@ -18,7 +19,7 @@ import onnx
 import ort_mlx
 import pytest
 import test_decoder_cache as decoding
-from harness import assert_same, i64, normal, on_cpu, on_mlx, parse
+from harness import assert_same, i64, normal, on_cpu, on_mlx, parse, placement, with_fallback
 
 MIB, WIDTH = 2**20, 512
 INCLUDE = Path(__file__).parent.parent / "include"
@@ -192,6 +193,47 @@ def test_the_file_has_no_name(tmp_path, monkeypatch):
     loaded = Loaded(chain(1))
     ort_mlx.release_memory()
     assert loaded["spilled"] > 0 and not list(tmp_path.iterdir())
+
+
+def open_files():
+    """Probed by number, since a listing would need a file of its own."""
+    found = {}
+    for number in range(1024):
+        with contextlib.suppress(OSError):
+            found[number] = os.fstat(number)
+    return found
+
+
+def test_300_partitions_and_300_sessions_spill_to_one_file():
+    model, feed = chain(300, 40), {"x0": normal(4, 40)}
+    split, want = with_fallback(model, cpu_nodes="Tanh"), on_cpu(model).run(None, feed)
+    assert len(placement(split)[0]) == 300
+    sessions, before = [Loaded(chain(1, 40), feed) for _ in range(300)], open_files()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        ort_mlx.release_memory()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert len(open_files()) == len(before) + 1
+    assert sum(it["spilled"] for it in ort_mlx.memory()) >= 600 * 40 * 40 * 4
+    assert_same(split.run(None, feed), want, 1e-3)
+    for it in sessions:
+        it.run()
+
+
+def test_a_closed_session_gives_its_room_on_disk_back():
+    sessions, before = [Loaded(chain(layers)) for layers in (4, 4, 4)], open_files()
+    ort_mlx.release_memory()
+    [file] = open_files().keys() - before.keys()
+    del sessions[1]
+    assert os.fstat(file).st_blocks * 512 == pytest.approx(8 * MIB, rel=0.05)
+    sessions += [Loaded(chain(layers)) for layers in (5, 3)]
+    ort_mlx.release_memory()
+    assert os.fstat(file).st_size <= 17.5 * MIB
+    while sessions:
+        sessions.pop().run()
+    assert file not in open_files()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 //! least to make again, and the least recently used session first.
 
 mod account;
+mod disk;
 mod spill;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -47,7 +48,7 @@ static TURN: Mutex<()> = Mutex::new(());
 /// Someone waits for running sessions, so new runs queue behind them.
 static CONTENDED: AtomicBool = AtomicBool::new(false);
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

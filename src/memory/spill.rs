@@ -1,11 +1,10 @@
 //! A partition's weights, which can move to a file and back. Views of one buffer stay views of one.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use super::disk::Extent;
 use super::lock;
 use crate::error::{Error, Result};
 use crate::ir::{DType, Tensor};
@@ -28,8 +27,8 @@ pub struct Shelf {
     movable_bytes: usize,
     fixed_bytes: usize,
     is_spilled: AtomicBool,
-    /// It has no name, so it is private and goes with the process. Weights never change, so it is written once.
-    file: Mutex<Option<File>>,
+    /// Weights never change, so it is written once.
+    extent: Mutex<Option<Extent>>,
 }
 
 impl Buffer {
@@ -65,7 +64,7 @@ impl Shelf {
             movable_bytes,
             fixed_bytes: sizes.values().sum::<usize>() - movable_bytes,
             is_spilled: false.into(),
-            file: Mutex::default(),
+            extent: Mutex::default(),
         }
     }
 
@@ -87,9 +86,9 @@ impl Shelf {
         if self.buffers.is_empty() || self.is_spilled.load(Relaxed) {
             return Ok(());
         }
-        let (mut constants, mut file) = (self.constants().to_vec(), lock(&self.file));
-        if file.is_none() {
-            *file = Some(self.write(&constants)?);
+        let (mut constants, mut extent) = (self.constants().to_vec(), lock(&self.extent));
+        if extent.is_none() {
+            *extent = Some(self.write(&constants)?);
         }
         self.buffers.iter().flat_map(|buffer| &buffer.views).for_each(|view| constants[view.0] = None);
         *lock(&self.constants) = constants.into();
@@ -97,35 +96,39 @@ impl Shelf {
         Ok(())
     }
 
-    fn write(&self, constants: &[Option<Value>]) -> Result<File> {
+    fn write(&self, constants: &[Option<Value>]) -> Result<Extent> {
         let failed = |cause| {
             Error::Invalid(format!(
                 "weights could not be written to {}: {cause}",
                 tempfile::env::temp_dir().display()
             ))
         };
-        let (file, mut at) = (tempfile::tempfile().map_err(failed)?, 0);
+        let (extent, mut at) =
+            (Extent::reserve(self.buffers.iter().map(Buffer::bytes).sum()).map_err(failed)?, 0);
         for buffer in &self.buffers {
             let Some(Value::Device(furthest)) = &constants[buffer.views[0].0] else {
                 unreachable!("it is resident")
             };
-            file.write_all_at(mlx::run(self.device, || furthest.buffer_bytes())?, at).map_err(failed)?;
-            at += buffer.bytes() as u64;
+            let bytes = mlx::run(self.device, || furthest.buffer_bytes())?;
+            extent.write(bytes, at).map_err(failed)?;
+            // The last view can end within an element of the widest type.
+            extent.write(&vec![0; buffer.bytes() - bytes.len()], at + bytes.len()).map_err(failed)?;
+            at += buffer.bytes();
         }
-        // Some file systems report a full disk only now.
-        file.set_len(at).and_then(|()| file.sync_data()).map_err(failed)?;
-        Ok(file)
+        extent.sync().map_err(failed)?;
+        Ok(extent)
     }
 
     pub(super) fn restore(&self) -> Result<()> {
-        let file = lock(&self.file);
-        let Some(file) = file.as_ref().filter(|_| self.is_spilled.load(Relaxed)) else { return Ok(()) };
+        let extent = lock(&self.extent);
+        let Some(extent) = extent.as_ref().filter(|_| self.is_spilled.load(Relaxed)) else { return Ok(()) };
         let (mut constants, mut at) = (self.constants().to_vec(), 0);
         for buffer in &self.buffers {
             let mut bytes = vec![0; buffer.bytes()];
-            file.read_exact_at(&mut bytes, at)
+            extent
+                .read(&mut bytes, at)
                 .map_err(|cause| Error::Invalid(format!("weights could not be read back: {cause}")))?;
-            at += bytes.len() as u64;
+            at += bytes.len();
             let whole = Array::upload(&Tensor::new(buffer.dtype, vec![buffer.length as i64], bytes)?)?;
             let views = mlx::run(self.device, move || {
                 let whole = whole.to_resident()?;
