@@ -1,6 +1,7 @@
 //! The provider's callbacks: which nodes we take, and compiling each partition.
 
 use std::ffi::c_char;
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::compute::Kernel;
@@ -8,7 +9,7 @@ use super::session::Session;
 use super::{NAME, guard, release};
 use crate::error::Result;
 use crate::mlx::Wait;
-use crate::ort::{Api, GraphRef, Logger, NodeRef, call, sys};
+use crate::ort::{Api, GraphRef, Logger, NodeRef, Runs, call, sys};
 
 const OPTION_PREFIX: &str = "ep.mlxexecutionprovider.";
 
@@ -19,6 +20,7 @@ pub struct Provider {
     /// An error here, a bad option say, is held back until `compile`. Python answers an error from creating
     /// the provider, or from claiming nodes, by quietly running on the CPU.
     session: Result<Session>,
+    runs: Arc<Runs>,
 }
 
 impl Provider {
@@ -44,9 +46,12 @@ impl Provider {
             GetCapability: Some(capability),
             Compile: Some(compile),
             ReleaseNodeComputeInfos: Some(release_kernels),
+            OnRunStart: Some(begin_run),
+            OnRunEnd: Some(end_run),
             ..Default::default()
         };
-        Ok(Self { table, api, session: Session::new(&entries, wait, api.version, Arc::new(logger)) })
+        let session = Session::new(&entries, wait, api.version, Arc::new(logger));
+        Ok(Self { table, api, session, runs: Arc::default() })
     }
 }
 
@@ -94,7 +99,7 @@ unsafe extern "C" fn compile(
     _context_nodes: *mut *mut sys::OrtNode,
 ) -> sys::OrtStatusPtr {
     // SAFETY: `this` is our provider.
-    let Provider { api, session, .. } = unsafe { &*this.cast::<Provider>() };
+    let Provider { api, session, runs, .. } = unsafe { &*this.cast::<Provider>() };
     guard(*api, || {
         let session = session.as_ref().map_err(Clone::clone)?;
         let load = |index| {
@@ -106,10 +111,32 @@ unsafe extern "C" fn compile(
         };
         for (index, partition) in (0..count).map(load).collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
             // SAFETY: the list has room for `count`.
-            unsafe { *kernels.add(index) = Box::into_raw(Box::new(Kernel::new(*api, partition))).cast() };
+            unsafe {
+                *kernels.add(index) =
+                    Box::into_raw(Box::new(Kernel::new(*api, partition, runs.clone()))).cast()
+            };
         }
         Ok(())
     })
+}
+
+unsafe extern "C" fn begin_run(
+    this: *mut sys::OrtEp,
+    options: *const sys::OrtRunOptions,
+) -> sys::OrtStatusPtr {
+    // SAFETY: `this` is our provider, and the options outlive the run, whose end is reported even if it fails.
+    unsafe { (*this.cast::<Provider>()).runs.begin(options) };
+    null_mut()
+}
+
+unsafe extern "C" fn end_run(
+    this: *mut sys::OrtEp,
+    _: *const sys::OrtRunOptions,
+    _: bool,
+) -> sys::OrtStatusPtr {
+    // SAFETY: `this` is our provider.
+    unsafe { (*this.cast::<Provider>()).runs.end() };
+    null_mut()
 }
 
 unsafe extern "C" fn release_kernels(

@@ -50,6 +50,7 @@ impl Program {
 
 impl Runner for Bodies<'_> {
     fn call(&self, body: Body, mut arguments: Vec<Value>) -> Result<Vec<Value>> {
+        (self.pass.may_go_on)()?;
         let program = &self.programs[body.0];
         arguments.extend_from_slice(self.captures);
         ensure!(

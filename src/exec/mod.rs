@@ -60,6 +60,9 @@ pub trait Caller {
     fn outputs(&mut self, wanted: &[Output]) -> Result<Vec<Buffers<'_>>>;
 }
 
+/// Fails if the caller wants the run to stop.
+type MayGoOn<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+
 /// What the caller gave to one run.
 struct Fed<'a> {
     inputs: Vec<TensorView<'a>>,
@@ -89,17 +92,18 @@ struct Pass<'a> {
     constants: &'a [Option<Value>],
     /// Provisional steps work in float32.
     keeps_range: bool,
+    may_go_on: MayGoOn<'a>,
 }
 
 impl Partition {
-    fn run_admitted(&self, caller: &mut dyn Caller) -> Result<()> {
+    fn run_admitted(&self, caller: &mut dyn Caller, may_go_on: MayGoOn) -> Result<()> {
         let constants = &self.shelf.constants();
-        match self.run_pass(Pass { constants, keeps_range: false }, caller) {
+        match self.run_pass(Pass { constants, keeps_range: false, may_go_on }, caller) {
             Err(Error::Overflow) => {
                 let note = "float16 overflowed or met NaN, so the run is repeated in float32";
                 self.program.settings.log.write(Level::Info, note);
                 report::add(|| serde_json::json!({ "event": "overflow" }));
-                self.run_pass(Pass { constants, keeps_range: true }, caller)
+                self.run_pass(Pass { constants, keeps_range: true, may_go_on }, caller)
             }
             other => other,
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::load::Loader;
 use super::mirrors::Mirrors;
 use super::steady::SteadyInputs;
-use super::{Caller, Program, Settings};
+use super::{Caller, MayGoOn, Program, Settings};
 use crate::error::Result;
 use crate::ir::WeightSource;
 use crate::memory::{Shelf, Tenant};
@@ -37,10 +37,10 @@ impl Partition {
         Ok(partition)
     }
 
-    pub fn run(&self, caller: &mut dyn Caller) -> Result<()> {
+    pub fn run(&self, caller: &mut dyn Caller, may_go_on: MayGoOn) -> Result<()> {
         let account = &self.program.settings.account;
         let running = account.admit(&self.shelf)?;
-        let result = self.run_admitted(caller);
+        let result = self.run_admitted(caller, may_go_on);
         drop(running);
         result.and(account.settle())
     }

@@ -8,6 +8,7 @@ mod attribute;
 mod graph;
 mod kernel;
 mod logger;
+mod stopping;
 mod value;
 
 #[allow(
@@ -27,3 +28,4 @@ pub use api::{Api, Version};
 pub use graph::{GraphCopy, GraphRef, NodeRef};
 pub use kernel::KernelContext;
 pub use logger::Logger;
+pub use stopping::{Runs, Watch};

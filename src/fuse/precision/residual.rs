@@ -35,10 +35,10 @@ impl Pass<'_> {
         };
         let has_its_type = |it: &ValueId| self.dtype(*it) == self.dtype(result);
         let is_vector = |it: ValueId| has_its_type(&it) && self.graph.values[it].rank() == Some(1);
-        if !(gains && found.addends.iter().all(has_its_type))
-            || !(is_vector(found.gain) && found.shift.is_none_or(is_vector))
-            || addends.iter().all(|it| self.constants.all.contains(it))
-        {
+        let fits = found.addends.iter().all(has_its_type)
+            && is_vector(found.gain)
+            && found.shift.is_none_or(is_vector);
+        if !(gains && fits) || addends.iter().all(|it| self.constants.all.contains(it)) {
             return false;
         }
 
