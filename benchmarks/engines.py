@@ -10,8 +10,6 @@ import ort_mlx
 from workloads import Run, Workload
 
 OURS, NATIVE, WEBGPU, CPU = "ort-mlx", "hand-written MLX", "WebGPU provider", "CPU provider"
-# Session options rule out mapping the file, so loading is timed both ways.
-OURS_WITH_OPTIONS = "ort-mlx with session options"
 _WEBGPU_PLUGIN = "onnxruntime_ep_webgpu"
 
 
@@ -21,12 +19,9 @@ def available(workload: Workload) -> list[str]:
 
 
 def session(engine: str, model: str | bytes, **our_options: str) -> ort.InferenceSession:
-    if engine == OURS and isinstance(model, str):
-        # `prepare` has seen that no node is left to the CPU provider.
-        return ort_mlx.session(model, **our_options)
     options = ort.SessionOptions()
     options.log_severity_level = 3
-    if engine in (OURS, OURS_WITH_OPTIONS):
+    if engine == OURS:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         return ort_mlx.session(model, options, **our_options)
     if engine == CPU:
@@ -39,8 +34,6 @@ def session(engine: str, model: str | bytes, **our_options: str) -> ort.Inferenc
 def prepare(workload: Workload, corpus: Path, scratch: Path) -> list[str]:
     """Writes what the engines load, and returns the paths of the ONNX models."""
     models = workload.models(corpus, scratch)
-    for model in models:
-        session(OURS_WITH_OPTIONS, model, **workload.options)
     if workload.native:
         import mlx.core as mx
 
@@ -52,7 +45,7 @@ def prepare(workload: Workload, corpus: Path, scratch: Path) -> list[str]:
 
 def open_device(engine: str) -> None:
     """What a process pays once for MLX: its library, the device, and the product that ort-mlx starts with."""
-    if engine in (OURS, OURS_WITH_OPTIONS):
+    if engine == OURS:
         ort_mlx.get_device()
     elif engine == NATIVE:
         import mlx.core as mx

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engines import CPU, NATIVE, OURS, OURS_WITH_OPTIONS, WEBGPU
+from engines import CPU, NATIVE, OURS, WEBGPU
 from startup import Start
 from timing import Time
 
@@ -27,8 +27,8 @@ def table(heading: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])
 
 
-def _ratios(figures: dict[str, float], ours: str = OURS) -> list[str]:
-    return [f"{figures[ours] / figures[NATIVE]:.2f}" if NATIVE in figures else ""]
+def _ratios(figures: dict[str, float]) -> list[str]:
+    return [f"{figures[OURS] / figures[NATIVE]:.2f}" if NATIVE in figures else ""]
 
 
 def markdown(results: Results) -> str:
@@ -55,14 +55,14 @@ def markdown(results: Results) -> str:
         }
         opened = {engine: it.load_ms + it.first_run_ms for engine, it in starts.items()}
         totals = {engine: it.open_ms + opened[engine] for engine, it in starts.items()}
-        ratios = [*_ratios(totals), *_ratios(opened), *_ratios(totals, OURS_WITH_OPTIONS)]
+        ratios = [*_ratios(totals), *_ratios(opened)]
         rows.append([name, *(cells.get(it, "") for it in shown), *ratios])
     if rows:
         parts += [
             "In a new process, milliseconds of opening MLX + of loading + of the first case's first run; "
             "MiB of peak memory:"
         ]
-        parts += [table(["Model", *heading, "without opening MLX", "with session options"], rows)]
+        parts += [table(["Model", *heading, "without opening MLX"], rows)]
     return "\n\n".join([*parts, *results.failures])
 
 

@@ -21,7 +21,7 @@ import report
 import startup
 import timing
 from drivers import Feed, Run
-from engines import CPU, NATIVE, OURS_WITH_OPTIONS, WEBGPU
+from engines import CPU, WEBGPU
 from workloads import CORPUS, WORKLOADS
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -56,8 +56,7 @@ def measure(name: str, scratch: Path, args: argparse.Namespace, results: report.
         times = results.times[name, case] = timing.in_turns(works, args.rounds, args.seconds)
         print(f"{name}, {case}:", "; ".join(f"{key} {it}" for key, it in times.items()), file=sys.stderr)
     if args.startup:
-        timed = [*works, *[OURS_WITH_OPTIONS] * (NATIVE in works)]
-        results.starts[name] = startup.measure(timed, name, models, scratch, args.processes)
+        results.starts[name] = startup.measure(list(works), name, models, scratch, args.processes)
         print(f"{name}:", results.starts[name], file=sys.stderr)
 
 

@@ -1,5 +1,6 @@
 //! The provider options that a user can set.
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 
 use crate::error::{Result, bail};
@@ -35,8 +36,6 @@ pub struct Options {
     pub weight_bits: Option<i64>,
     pub kv_cache: KvCache,
     pub compile: Compile,
-    /// Set by the Python package: the file that ONNX Runtime maps the weights from. No node may be declined then.
-    pub mapped_from: Option<String>,
     /// In lower case.
     cpu_nodes: HashSet<String>,
 }
@@ -50,31 +49,29 @@ const KV_CACHES: &[(&str, KvCache)] = &[("host", KvCache::Host), ("device", KvCa
 const COMPILE_MODES: &[(&str, Compile)] =
     &[("auto", Compile::Auto), ("always", Compile::Always), ("never", Compile::Never)];
 
+thread_local! {
+    /// What the Python package gives to the sessions that this thread creates.
+    pub static PASSED: RefCell<Vec<(String, String)>> = RefCell::default();
+}
+
 impl Options {
+    /// `entries` are from the session options, and yield to `PASSED`.
     pub fn parse(entries: &[(String, String)]) -> Result<Self> {
         let mut options = Self::default();
-        for (key, value) in entries {
+        for (key, value) in entries.iter().chain(&PASSED.with_borrow(Vec::clone)) {
             match key.as_str() {
                 "device" => options.device = choose(key, value, DEVICES)?,
                 "precision" => options.precision = choose(key, value, PRECISIONS)?,
                 "weights" => options.weight_bits = choose(key, value, WEIGHTS)?,
                 "kv_cache" => options.kv_cache = choose(key, value, KV_CACHES)?,
                 "compile" => options.compile = choose(key, value, COMPILE_MODES)?,
-                "cpu_nodes" => options.leave_on_cpu(value),
-                "mapped_from" => options.mapped_from = Some(value.clone()),
+                "cpu_nodes" => options.cpu_nodes = names(value),
                 _ => bail!(
                     "unknown provider option \"{key}\", valid options: device, precision, weights, kv_cache, compile, cpu_nodes"
                 ),
             }
         }
         Ok(options)
-    }
-
-    /// `names` is separated by commas.
-    pub fn leave_on_cpu(&mut self, names: &str) {
-        self.cpu_nodes.extend(
-            names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_ascii_lowercase),
-        );
     }
 
     /// A node without a name goes by its first output's, as in messages.
@@ -87,6 +84,10 @@ impl Options {
         [name, &node.op].iter().any(|it| self.cpu_nodes.contains(&it.to_ascii_lowercase()))
             || node.bodies().any(|body| body.nodes.iter().any(|it| self.leaves_on_cpu(body, it)))
     }
+}
+
+fn names(list: &str) -> HashSet<String> {
+    list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_ascii_lowercase).collect()
 }
 
 fn choose<T: Copy>(key: &str, value: &str, choices: &[(&str, T)]) -> Result<T> {

@@ -12,8 +12,6 @@ pub struct Report {
     pub profiles: bool,
     /// Each evaluation is an event, with its primitives.
     pub counts: bool,
-    /// Added to the option of that name, which ONNX Runtime limits in length.
-    pub cpu_nodes: String,
     pub events: Vec<Value>,
 }
 

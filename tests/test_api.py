@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnxruntime as ort
@@ -50,10 +51,36 @@ def test_session_is_a_plain_inference_session(form, tmp_path):
     assert_runs_on_mlx(session)
 
 
-def test_one_set_of_session_options_serves_two_sessions():
-    options = recording()
-    for _ in range(2):
-        assert_runs_on_mlx(ort_mlx.session(MODEL.SerializeToString(), options, compile="never"))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", [{"weights": "int4"}, {"precision": "bf16"}, {"cpu_nodes": ["MatMul"]}])
+def test_provider_options_are_for_one_session(options):
+    w, x, settings = normal(128, 128), normal(2, 128), recording()
+    model = parse("g (float[N,128] x) => (y) { y = MatMul(x, w) }", w=w).SerializeToString()
+    first = ort_mlx.session(model, settings, **options)
+    assert placement(first)[1] or abs(first.run(None, {"x": x})[0] - x @ w).max() > 1e-2
+    for create in (
+        lambda: ort_mlx.session(model, settings),
+        lambda: ort_mlx.session(model, first.get_session_options()),
+        lambda: ort.InferenceSession(model, settings),
+    ):
+        assert_same((later := create()).run(None, {"x": x}), [x @ w])
+        assert placement(later) == ([["MatMul"]], [])
+
+
+def test_a_refused_option_leaves_the_session_options_usable():
+    with pytest.raises(Exception, match="valid values"):
+        ort_mlx.session(MODEL.SerializeToString(), settings := recording(), device="tpu")
+    assert_runs_on_mlx(ort_mlx.session(MODEL.SerializeToString(), settings))
+
+
+def test_threads_keep_their_options_apart():
+    def is_on_mlx(number):
+        session = ort_mlx.session(MODEL.SerializeToString(), settings, cpu_nodes="Neg" * (number % 2))
+        return not placement(session)[1]
+
+    settings = recording()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(is_on_mlx, range(40))) == [True, False] * 20
 
 
 @pytest.mark.parametrize("provider_options", [None, {"device": "CPU"}])
@@ -182,6 +209,8 @@ saving = ort.SessionOptions()
 saving.optimized_model_filepath = "{tmp_path}/saved.onnx"
 used(settings=saving)
 ort_mlx.make_default(cpu_nodes=["Neg"])
-used()
-ort_mlx.session(model)"""
-    assert in_new_process(code).stdout == "CPU CPU MLX MLX MLX MLX CPU CPU CPU "
+used(settings=(reused := ort.SessionOptions()))
+print(ort_mlx.session(model, reused).get_provider_graph_assignment_info()[0].ep_name[:3], end=" ")
+ort_mlx.make_default()
+used(settings=reused)"""
+    assert in_new_process(code).stdout == "CPU CPU MLX MLX MLX MLX CPU CPU CPU MLX MLX "

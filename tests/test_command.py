@@ -120,6 +120,61 @@ def test_diff_finds_a_difference_that_only_a_fusion_makes(tmp_path):
     assert as_json("diff", tmp_path, "--inputs", tmp_path / "inputs.npz", status=1)["cpu_nodes"] == "phase"
 
 
+def diff_of(tmp_path, model, *flags, status=0, **feed):
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights")
+    np.savez(tmp_path / "inputs.npz", **feed)
+    arguments = ["diff", tmp_path, "--inputs", tmp_path / "inputs.npz", *flags]
+    assert ("They agree." in command(*arguments, status=status).stdout) == (status == 0)
+    return as_json(*arguments, status=status)
+
+
+def test_diff_cannot_tell_when_the_cpu_provider_differs_from_itself(tmp_path):
+    """Its optimizer makes one Gelu of the five nodes, which rounds otherwise, and Sin magnifies that."""
+    body = """d = Div(x, root) e = Erf(d) a = Add(e, one) m = Mul(x, a) g = Mul(m, half)
+        p = MatMul(g, w) q = Mul(p, tenth) s = Mul(q, large) y = Sin(s)"""
+    constants = {"root": f32(2**0.5), "one": f32(1), "half": f32(0.5), "tenth": f32(0.1), "large": f32(3e8)}
+    model = parse(f"g (float[N,64] x) => (float[N,64] y) {{ {body} }}", w=normal(64, 64), **constants)
+    found = diff_of(tmp_path, model, status=3, x=normal(8, 64))
+    assert found["agrees"] is None and "differs from itself" in found["doubt"]
+    assert diff_of(tmp_path, model, "--tolerance", 4, x=normal(8, 64))["agrees"]
+
+
+def test_diff_blames_no_node_for_rounding_that_the_model_magnifies(tmp_path):
+    model = parse(
+        "g (float[N,999] x) => (y) { r = ReduceSum <axes = [1]> (x) s = Mul(r, large) y = Sin(s) }",
+        11,
+        large=f32(1e7),
+    )
+    found = diff_of(tmp_path, model, status=3, x=normal(32, 999))
+    assert found["doubt"].startswith('ReduceSum (output "r") differs by only') and found["cpu_nodes"] == "r"
+
+
+@pytest.mark.parametrize(
+    ("op", "flags", "why"), [("Neg", ["-o", "cpu_nodes=Neg"], "no node"), ("Log", [], "NaN")]
+)
+def test_diff_cannot_tell_when_nothing_was_compared(tmp_path, op, flags, why):
+    model = parse(f"g (float[N] x) => (y) {{ y = {op}(x) }}")
+    assert why in diff_of(tmp_path, model, *flags, status=3, x=f32([-1, -2]))["doubt"]
+
+
+def test_diff_sees_a_fault_in_small_outputs(tmp_path):
+    model, _ = planted(tmp_path, 1)
+    model.graph.node[-1].CopyFrom(onnx.helper.make_node("Mul", ["x1", "tiny"], ["y"]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(f32(1e-9), "tiny"))
+    assert diff_of(tmp_path, model, status=1)["cpu_nodes"] == "BlockwiseDequantize_d0"
+
+
+def test_diff_compares_without_the_cpu_providers_rounding_of_inputs(tmp_path):
+    product = "com.microsoft.MatMulNBits <K = 256, N = 64, bits = 4, block_size = 32, accuracy_level = 4>"
+    model = parse(
+        f"g (float[N,256] x) => (y) {{ t = Tanh(x) y = {product} (t, w, scales) }}",
+        w=np.random.default_rng(0).integers(0, 256, (64, 8, 16), np.uint8),
+        scales=normal(64, 8),
+    )
+    found = diff_of(tmp_path, model, x=normal(4, 256))
+    assert found["accuracy_levels_cleared"] == 1 and found["difference"] < 1e-5
+
+
 def test_diff_accepts_a_model_with_random_ops(tmp_path):
     onnx.save(
         parse("g (float[N,9] x) => (float[N,9] y) { r = RandomNormalLike(x) y = Add(r, x) }", 21),
@@ -173,6 +228,15 @@ def test_exec_runs_an_unchanged_program(split, how):
     result = command("exec", *how, "model.onnx", "--json", "-m", status=7, cwd=split.parent)
     assert result.stdout == "__main__ ['--json', '-m']\n"
     assert "model.onnx: 9 of 11 nodes on MLX, in 3 partitions; runs: 3" in result.stderr
+
+
+def test_exec_counts_runs_after_set_providers_apart(split):
+    move = """session.set_providers(["CPUExecutionProvider"])
+session.run(None, {"x0": np.ones((1, 2, 8), "f4")})"""
+    (split.parent / "app.py").write_text(PROGRAM.replace("sys.exit(7)", move))
+    first, second = command("exec", "app.py", "model.onnx", cwd=split.parent).stderr.splitlines()[-2:]
+    assert first.endswith("9 of 11 nodes on MLX, in 3 partitions; runs: 3")
+    assert second.endswith("model.onnx: not on MLX; runs: 1")
 
 
 @pytest.mark.parametrize("name", ["check", "diff", "bench"])

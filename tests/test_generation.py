@@ -57,6 +57,14 @@ def test_a_4_bit_model_answers(og, name):
     assert "Paris" in og.Tokenizer(model).decode(greedy(generator, 12))
 
 
+def test_provider_options_are_for_one_model(og):
+    config = og.Config(str(CORPUS / "smollm2-int4"))
+    config.overlay(NO_FALLBACK)
+    with pytest.raises(RuntimeError, match="fallback to CPU"):
+        ort_mlx.genai_model(config, cpu_nodes="GroupQueryAttention")
+    ort_mlx.genai_model(config)
+
+
 def test_genai_notices_a_node_on_the_cpu(og):
     with pytest.raises(RuntimeError, match="fallback to CPU EP has been explicitly disabled"):
         on_mlx_alone(og, "smollm2-int4", cpu_nodes="Sigmoid")

@@ -36,19 +36,14 @@ assert left == (["If"] if ort.__version__ < "1.27" else []), left
 BY_DEFAULT = RUN_A_MODEL.replace("ort_mlx.session(", "ort.InferenceSession(").replace(
     "options)", "options, ['CPUExecutionProvider'])"
 )
-# The CPU provider reads mapped weights on each run, so a model that needs it must be loaded plainly.
-FROM_A_FILE_THAT_GOES = '''
-import numpy as np, onnx, onnx.parser, ort_mlx
+OPTIONS_FOR_ONE_SESSION = '''
+import onnx.parser, onnxruntime as ort, ort_mlx
 model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
-g (float[N,2100] x) => (float[N,2100] y) { h = MatMul(x, w) y = Tanh(h) }""")
-w = np.random.default_rng(0).standard_normal((2100, 2100), np.float32) / 50
-model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
-for options in ({}, {"cpu_nodes": "MatMul"}):
-    onnx.save(model, "model.onnx")
-    session = ort_mlx.session("model.onnx", **options)
-    open("model.onnx", "w").close()
-    np.testing.assert_allclose(session.run(None, {"x": w[:3]})[0], np.tanh(w[:3] @ w), atol=1e-5)
-    assert (ort_mlx.memory()[-1]["weights"] >= w.nbytes) == (not options)
+g (float[N] x) => (float[N] y) { y = Tanh(x) }""").SerializeToString()
+options = ort.SessionOptions()
+options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+sessions = [ort_mlx.session(model, options, **it) for it in ({}, {"cpu_nodes": "Tanh"}, {})]
+assert [it.get_provider_graph_assignment_info()[0].ep_name[:3] for it in sessions] == ["MLX", "CPU", "MLX"]
 '''
 USE_MLX = """
 import mlx.core as mx, transformers
@@ -107,7 +102,7 @@ def test_a_fresh_install_runs_beside_mlx_and_transformers(source, tmp_path):
         environment.run("-c", USE_MLX + RUN_A_MODEL + USE_MLX)
         environment.run("-c", RUN_A_MODEL + USE_MLX + RUN_A_MODEL)
         environment.run("-c", "import ort_mlx\nort_mlx.make_default()" + BY_DEFAULT)
-        environment.run("-c", FROM_A_FILE_THAT_GOES)
+        environment.run("-c", OPTIONS_FOR_ONE_SESSION)
         environment.run("bin/ort-mlx", "doctor")
 
 

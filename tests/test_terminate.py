@@ -10,7 +10,8 @@ from harness import RUNTIME, f32, i64, on_mlx, parse, session_options
 
 pytestmark = pytest.mark.skipif(RUNTIME < (1, 27), reason="older releases drive loops themselves")
 
-BODY = "body = turn (int64 i, bool go, float[2] a) => (bool on, float[2] b) { on = Identity(go) b = Add(a, one) }"
+BODY = """body = turn (int64 i, bool go, float[2] a) => (bool on, float[2] b)
+    { on = Identity(go) b = Add(a, one) }"""
 LOOPS = {
     "counted": f'y = Loop(turns, "", x) <{BODY}>',
     "until": """y = Loop("", yes, x) <body = turn (int64 i, bool go, float[2] a) => (bool on, float[2] b) {

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import onnxruntime as ort
 
 from ._library import EP_NAME, get_ep_name, get_library_path
-from ._runtime import OptionValue, append_execution_provider_library, register_library
+from ._options import OptionValue
+from ._runtime import append_execution_provider_library, register_library
 
 library_path = get_library_path
 ep_name = get_ep_name

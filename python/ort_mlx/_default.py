@@ -8,13 +8,8 @@ from typing import Any
 import onnxruntime as ort
 
 from ._library import EP_NAME, get_library_path
-from ._runtime import (
-    OptionValue,
-    append_execution_provider_library,
-    option_text,
-    register,
-    runtime_version,
-)
+from ._options import OptionValue, are_being_passed, as_texts, passing
+from ._runtime import append_execution_provider_library, register, runtime_version
 from ._session import session
 
 _CPU = "CPUExecutionProvider"
@@ -25,14 +20,15 @@ _options: dict[str, str] | None = None
 def make_default(**options: OptionValue) -> None:
     """Every later `InferenceSession` in the process tries MLX first. The keywords are provider options."""
     global _options
-    _require_valid(options)
+    texts = as_texts(options)
+    _require_valid(texts)
     register()
     if _options is None:
         ort.InferenceSession.__init__ = _trying_mlx_first(ort.InferenceSession.__init__)
-    _options = {key: option_text(value) for key, value in options.items()}
+    _options = texts
 
 
-def _require_valid(options: dict[str, OptionValue]) -> None:
+def _require_valid(options: dict[str, str]) -> None:
     """Later, Python would answer a bad option by quietly moving each session to the CPU."""
     if options:
         import onnx.parser
@@ -53,22 +49,34 @@ def _trying_mlx_first(initialize: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialize)
     def wrapper(*positional: Any, **named: Any) -> None:
         call = signature.bind(*positional, **named)
-        _prefer_mlx(call.arguments)
-        initialize(*call.args, **call.kwargs)
+        if are_being_passed() or _is_left_alone(call.arguments):
+            return initialize(*positional, **named)
+        with passing({**(_options or {}), **_put_mlx_first(call.arguments)}):
+            initialize(*call.args, **call.kwargs)
 
     return wrapper
 
 
-def _prefer_mlx(arguments: dict[str, Any]) -> None:
-    settings, providers = arguments.get("sess_options"), arguments.get("providers")
-    # ONNX Runtime cannot save a model once we have taken a node. Providers already added keep their order.
-    if settings and (settings.optimized_model_filepath or (settings.has_providers() and not providers)):
-        return
-    theirs = _as_pairs(providers, arguments.get("provider_options"))
-    options = {**(_options or {}), **dict(theirs).get(EP_NAME, {})}
+def _is_left_alone(arguments: dict[str, Any]) -> bool:
+    """ONNX Runtime cannot save a model once we have taken a node, and added providers keep their order."""
+    settings = arguments.get("sess_options")
+    return bool(
+        settings
+        and (
+            settings.optimized_model_filepath or (settings.has_providers() and not arguments.get("providers"))
+        )
+    )
+
+
+def _put_mlx_first(arguments: dict[str, Any]) -> dict[str, str]:
+    """Returns the options that the caller gave to MLX."""
+    theirs = dict(_as_pairs(arguments.get("providers"), arguments.get("provider_options")))
+    options: dict[str, str] = theirs.pop(EP_NAME, {})
     arguments["provider_options"] = None
     if runtime_version() >= _SELECTS_BY_NAME:
-        arguments["providers"] = [(EP_NAME, options), *(it for it in theirs if it[0] != EP_NAME)]
+        arguments["providers"] = [EP_NAME, *theirs.items()]
     else:
-        arguments["sess_options"], arguments["providers"] = settings or ort.SessionOptions(), None
-        append_execution_provider_library(arguments["sess_options"], EP_NAME, get_library_path(), options)
+        arguments["sess_options"] = arguments.get("sess_options") or ort.SessionOptions()
+        arguments["providers"] = None
+        append_execution_provider_library(arguments["sess_options"], EP_NAME, get_library_path())
+    return options

@@ -5,7 +5,8 @@ import threading
 from typing import TYPE_CHECKING
 
 from ._library import EP_NAME, get_library_path
-from ._runtime import OptionValue, StrPath, option_text
+from ._options import OptionValue, passing
+from ._runtime import StrPath
 
 if TYPE_CHECKING:
     import onnxruntime_genai as og
@@ -30,6 +31,5 @@ def genai_model(model: "StrPath | og.Config", **options: OptionValue) -> "og.Mod
     config = model if isinstance(model, og.Config) else og.Config(os.fspath(model))
     config.clear_providers()
     config.append_provider(EP_NAME)
-    for key, value in {"kv_cache": "device", **options}.items():
-        config.set_provider_option(EP_NAME, key, option_text(value))
-    return og.Model(config)
+    with passing({"kv_cache": "device", **options}):
+        return og.Model(config)

@@ -4,18 +4,18 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import onnxruntime as ort
 
 from ._library import EP_NAME, get_library_path
+from ._options import OptionValue, as_texts
 
-OptionValue = str | Iterable[str]
 StrPath = str | os.PathLike[str]
 
 _OLDEST_RUNTIME = (1, 24, 4)
-_registering = threading.Lock()
+_registering, _adding = threading.Lock(), threading.Lock()
 # ONNX Runtime refuses a provider that is added to the same options twice.
 _providers_added: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
@@ -53,14 +53,6 @@ def register() -> None:
     register_library(EP_NAME, get_library_path())
 
 
-def option_text(value: object) -> str:
-    return (
-        ",".join(map(str, value))
-        if isinstance(value, Iterable) and not isinstance(value, str)
-        else str(value)
-    )
-
-
 def append_execution_provider_library(
     self: ort.SessionOptions, name: str, path: StrPath, options: Mapping[str, OptionValue] | None = None
 ) -> None:
@@ -69,11 +61,12 @@ def append_execution_provider_library(
     devices = [device for device in devices if device.ep_name == name] or devices
     if not devices:
         raise RuntimeError(f"the library {path} offers no device on this machine")
-    provider, texts = devices[0].ep_name, {key: option_text(value) for key, value in (options or {}).items()}
-    added = _providers_added.setdefault(self, set())
-    if provider in added:
-        for key, text in texts.items():
-            self.add_session_config_entry(f"ep.{provider.lower()}.{key}", text)
-    else:
-        self.add_provider_for_devices(devices[:1], texts)
-        added.add(provider)
+    provider, texts = devices[0].ep_name, as_texts(options or {})
+    with _adding:
+        added = _providers_added.setdefault(self, set())
+        if provider in added:
+            for key, text in texts.items():
+                self.add_session_config_entry(f"ep.{provider.lower()}.{key}", text)
+        else:
+            self.add_provider_for_devices(devices[:1], texts)
+            added.add(provider)

@@ -1,12 +1,11 @@
 //! One session's use of the stages, in order: copy, partition, fuse, plan and load.
 #![deny(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Once, OnceLock};
 
 use serde_json::json;
 
-use crate::error::{Decline, Result, ensure};
+use crate::error::{Decline, Result};
 use crate::exec::{Partition, Settings};
 use crate::log::{Level, Log};
 use crate::memory::Account;
@@ -25,8 +24,6 @@ pub struct Session {
     runtime: Version,
     /// Of the model, as far as ONNX Runtime tells it.
     name: OnceLock<String>,
-    /// Whether the latest claim left nodes. Those of an earlier one may have been inlined since.
-    left_nodes: AtomicBool,
     /// Opened with the first partition.
     account: OnceLock<Arc<Account>>,
 }
@@ -38,8 +35,7 @@ impl Session {
         runtime: Version,
         log: Arc<dyn Log>,
     ) -> Result<Self> {
-        let mut options = Options::parse(entries)?;
-        options.leave_on_cpu(&report::read(|it| it.cpu_nodes.clone()));
+        let options = Options::parse(entries)?;
         let device = match options.device {
             Some(device) => device,
             None if mlx::has_gpu()? => Device::Gpu,
@@ -54,22 +50,13 @@ impl Session {
         if info.rounds_to_tf32 {
             log.write(Level::Warning, "float32 products are rounded to TF32 and differ from the CPU provider's; unset MLX_ENABLE_TF32 to avoid that");
         }
-        Ok(Self {
-            options,
-            device,
-            wait,
-            log,
-            runtime,
-            name: OnceLock::new(),
-            left_nodes: false.into(),
-            account: OnceLock::new(),
-        })
+        Ok(Self { options, device, wait, log, runtime, name: OnceLock::new(), account: OnceLock::new() })
     }
 
     /// The nodes of each partition that we take. It is asked several times, and always answers alike.
     pub fn claim<'a>(&self, offered: GraphRef<'a>) -> Result<Vec<Vec<NodeRef<'a>>>> {
         let name = offered.model_name()?;
-        self.name.get_or_init(|| self.options.mapped_from.clone().unwrap_or(name));
+        self.name.get_or_init(|| name);
         let partitioner =
             Partitioner { options: &self.options, can_own_bodies: self.runtime >= Version::PASSES_CAPTURES };
         // Bodies are offered before their node, and what we claim in them comes back opaque.
@@ -83,12 +70,6 @@ impl Session {
         let placement = partitioner.place(&graph, &taken);
         let (claimed, open) =
             (placement.partitions.iter().flatten().count(), taken.iter().filter(|&taken| !taken).count());
-        self.left_nodes.store(claimed < open, Relaxed);
-        if self.options.mapped_from.is_some() && claimed == 0 && open > 0 {
-            // Any node will do, for `load` to refuse.
-            let first = nodes.iter().zip(&taken).find(|it| !it.1);
-            return Ok(first.map(|it| vec![*it.0]).into_iter().collect());
-        }
         if open > 0 {
             self.info(&format!(
                 "claimed {claimed} of {open} nodes in {} partitions",
@@ -113,11 +94,6 @@ impl Session {
     }
 
     pub fn load(&self, partition: GraphRef, fused: NodeRef) -> Result<Arc<Partition>> {
-        // ONNX Runtime would refuse the session too, but later, and with an error in its log.
-        ensure!(
-            self.options.mapped_from.is_none() || !self.left_nodes.load(Relaxed),
-            "a model that is mapped from its file must run wholly on MLX"
-        );
         let mut copy = partition.copy()?;
         copy.adopt_interface(fused)?;
         report::add(|| json!({ "event": "partition", "nodes": report::nodes(&copy.graph) }));

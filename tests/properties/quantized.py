@@ -1,4 +1,4 @@
-"""Scales are powers of two or steps of 1/255, so that many results are ties. Integers are compared exactly."""
+"""Scales are powers of two or steps of 1/255, so many results are ties. Integers are compared exactly."""
 
 import numpy as np
 from harness import Node

@@ -58,4 +58,4 @@ def main() -> int:
         execute.run(args)
         return 0
     print(json.dumps(result.data, indent=1) if args.json else result.text)
-    return int(not result.ok)
+    return {True: 0, False: 1, None: 3}[result.ok]

@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from . import model, report
+from . import model, reference, report
 from .report import Node
 from .result import Result, printable, progress
 
 # Built directly, and then compiled.
 _RUNS = 2
 _MOST_CULPRITS = 8
+# Within a wider tolerance, a wrong result would pass too.
+_WIDEST_TOLERANCE = 0.1
+# What another order of operations can change in one value.
+_ROUNDING = {"float32": 1e-5, "float16": 2e-3}
 _RANDOM = (
     "RandomNormal",
     "RandomNormalLike",
@@ -36,33 +40,65 @@ class Comparison:
     """Random ops stay on the CPU provider and start from one seed, so all sessions draw the same numbers."""
 
     def __init__(self, args: argparse.Namespace, bar: Any) -> None:
-        self.path, self.options, self.bar = model.find(args.model), dict(args.option), bar
+        self.options, self.bar = dict(args.option), bar
+        path = model.find(args.model)
+        self.feed = model.make_feed(model.on_cpu(path, optimize_fully=False), args.inputs, args.dim)
+        self.model = reference.Model(path)
         ort.set_seed(0)
-        reference = model.on_cpu(self.path, optimize_fully=False)
-        self.feed = model.make_feed(reference, args.inputs, args.dim)
-        self.expected = self.results(reference)
-        self.tolerance = self.natural_tolerance() if args.tolerance is None else args.tolerance
+        self.expected = self.results(self.model.on_cpu(optimize_fully=False))
         self.nodes: list[Node] = []
+        self.spread = 0.0
+        self.tolerance: float = args.tolerance
+        if args.tolerance is None:
+            # Some models magnify rounding, which shows in how far the CPU provider agrees with itself.
+            self.spread = model.difference(self.results(self.model.on_cpu()), self.expected)
+            rounds = any(it.dtype == np.float16 for it in self.floats())
+            self.tolerance = max(1e-2 if rounds else 1e-3, 4 * self.spread)
+
+    def floats(self) -> list[Any]:
+        return [it for it in self.expected[0] if isinstance(it, np.ndarray) and it.dtype.kind == "f"]
 
     def results(self, session: ort.InferenceSession) -> list[Any]:
         return [session.run(None, self.feed) for _ in range(_RUNS)]
 
-    def natural_tolerance(self) -> float:
-        """Some models magnify rounding, which shows in how far the CPU provider agrees with itself."""
-        own = model.difference(self.results(model.on_cpu(self.path)), self.expected)
-        if not np.isfinite(own):
-            raise ValueError(
-                "the CPU provider disagrees with itself between optimization levels; set --tolerance"
-            )
-        rounds = any(getattr(it, "dtype", None) == np.float16 for it in self.expected[0])
-        return max(1e-2 if rounds else 1e-3, 4 * own)
+    def leaving(self, names: Iterable[str]) -> dict[str, str]:
+        return {**self.options, "cpu_nodes": ",".join([self.options.get("cpu_nodes", ""), *_RANDOM, *names])}
 
     def difference(self, left_on_cpu: Iterable[str]) -> float:
-        with report.collecting(cpu_nodes=[*_RANDOM, *left_on_cpu]) as events:
-            session = model.on_mlx(self.path, self.options, optimize_fully=False)
+        with report.collecting() as events:
+            session = self.model.on_mlx(self.leaving(left_on_cpu))
         self.nodes = self.nodes or report.placement_from(events).on_mlx
         self.bar.update()
         return model.difference(self.results(session), self.expected)
+
+    def doubt(self) -> str | None:
+        """Why a difference within the tolerance shows nothing, if so."""
+        floats = [it for it in self.floats() if it.size]
+        if not self.nodes:
+            return "no node runs on MLX. `ort-mlx check` says why."
+        if floats and not any(np.isfinite(it).any() for it in floats):
+            return "the CPU provider gives only NaN or inf for these inputs. Pass real ones with --inputs."
+        if self.spread and self.tolerance > _WIDEST_TOLERANCE:
+            return (
+                f"the CPU provider differs from itself between optimization levels, by {_size(self.spread)}."
+                " Pass real inputs with --inputs, or set --tolerance."
+            )
+        return None
+
+    def magnifies(self, culprit: Node) -> str | None:
+        """A quantizer or a threshold turns the last bit into a whole step, and no node is then at fault."""
+        cut = reference.Model(self.model.path, shown=list(filter(None, culprit.outputs)))
+        if not cut.shows:
+            return None
+        later = (it.key for it in self.nodes[self.nodes.index(culprit) + 1 :])
+        got, want = self.results(cut.on_mlx(self.leaving(later))), self.results(cut.on_cpu(False))
+        share = model.difference(got, want)
+        # Without any difference here, the fault is one that cutting the model has hidden.
+        if not 0 < share <= max(_ROUNDING.get(str(getattr(it, "dtype", "")), 0) for it in want[0]):
+            return None
+        return (
+            f"{culprit.label} differs by only {_size(share)}, as rounding does, and later nodes magnify that."
+        )
 
     def diverges(self, left_on_cpu: Iterable[str]) -> bool:
         try:
@@ -91,6 +127,12 @@ class Comparison:
         return culprits, None
 
 
+def _size(share: float) -> str:
+    if np.isfinite(share):
+        return f"{share:.1e} of the largest magnitude"
+    return "a shape, an integer, or a NaN or inf"
+
+
 def run(args: argparse.Namespace) -> Result:
     with progress("sessions compared") as bar:
         comparison, failure = Comparison(args, bar), None
@@ -100,33 +142,48 @@ def run(args: argparse.Namespace) -> Result:
             if not comparison.nodes:
                 raise
             share, failure = np.inf, " ".join(str(error).split())
-        agrees, count = share <= comparison.tolerance, len(comparison.nodes)
-        culprits, names = ([], None) if agrees or not count else comparison.workaround()
+        differs, count = bool(failure) or share > comparison.tolerance, len(comparison.nodes)
+        culprits, names = comparison.workaround() if differs and count else ([], None)
+    if not differs:
+        doubt = comparison.doubt()
+    else:
+        doubt = (
+            comparison.magnifies(culprits[0]) if culprits and not failure and args.tolerance is None else None
+        )
     setting = names and ",".join(filter(None, [comparison.options.get("cpu_nodes"), *names]))
 
-    size = (
-        f"{share:.1e} of the largest magnitude"
-        if np.isfinite(share)
-        else "a shape, an integer, or a NaN or inf"
-    )
-    lines = [f"{count} nodes on MLX; the difference is {size}, and the tolerance {comparison.tolerance:.1e}."]
-    lines = [f"The run fails on MLX: {failure}"] if failure else lines
-    lines.append(
-        "They agree." if agrees else f"First to diverge: {culprits[0].label}" if culprits else "They differ."
-    )
+    measured = f"{count} nodes on MLX; the difference is {_size(share)}"
+    if failure:
+        lines = [f"The run fails on MLX: {failure}"]
+    else:
+        lines = [f"{measured}." if doubt else f"{measured}, and the tolerance {comparison.tolerance:.1e}."]
+    if doubt:
+        lines.append(f"It cannot tell whether they agree: {doubt}")
+    elif culprits:
+        lines.append(f"First to diverge: {culprits[0].label}")
+    else:
+        lines.append("They differ." if differs else "They agree.")
     if setting:
         lines.append(f"This restores the result: {shlex.quote(f'cpu_nodes={setting}')}")
     elif culprits:
         lines.append(
             f"Leaving {len(culprits)} nodes to the CPU provider did not restore it. Rounding may add up."
         )
+    if cleared := comparison.model.cleared:
+        lines.append(
+            f"The accuracy_level of {cleared} MatMulNBits nodes was cleared for this comparison."
+            " It lets the CPU provider round their inputs, which MLX does not do."
+        )
+    agrees = None if doubt else not differs
     data = {
         "agrees": agrees,
+        "doubt": doubt,
         "difference": model.json_number(share),
-        "tolerance": comparison.tolerance,
+        "tolerance": model.json_number(comparison.tolerance),
         "nodes_on_mlx": count,
         "failure": failure,
         "diverging": [it.label for it in culprits],
         "cpu_nodes": setting,
+        "accuracy_levels_cleared": cleared,
     }
     return Result(data, "\n".join(map(printable, lines)), agrees)

@@ -8,17 +8,19 @@ import json
 import os
 import runpy
 import sys
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import onnxruntime as ort
 
 from .._default import make_default
-from .._library import get_device
+from .._library import EP_NAME, get_device
 from . import model, report
 from .result import printable
 
-_RUN_METHODS = ("run", "run_async", "run_with_iobinding", "run_with_ort_values")
+_RUN_METHODS = ("run", "run_async", "run_with_iobinding", "run_with_ort_values", "run_with_ortvaluevector")
 
 
 @dataclass
@@ -36,27 +38,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _watch_sessions() -> list[Seen]:
-    sessions, initialize = list[Seen](), ort.InferenceSession.__init__
+    """`set_providers` loads the model anew, so it begins another entry."""
+    sessions, latest = list[Seen](), weakref.WeakKeyDictionary[Any, Seen]()
+    initialize, set_providers = ort.InferenceSession.__init__, ort.InferenceSession.set_providers
+
+    def load(session: Any, name: str, work: Callable[[], None]) -> None:
+        with report.collecting() as events:
+            work()
+        # After a failure, Python starts again on the CPU provider alone.
+        stayed = EP_NAME in session.get_providers()
+        latest[session] = Seen(name, report.placement_from(events if stayed else []))
+        sessions.append(latest[session])
 
     @functools.wraps(initialize)
-    def noting(self: Any, path_or_bytes: Any, *positional: Any, **named: Any) -> None:
-        with report.collecting() as events:
-            initialize(self, path_or_bytes, *positional, **named)
-        name = "a model in memory" if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
-        # After a failure, Python starts again on the CPU provider alone.
-        stayed = len(self.get_providers()) > 1
-        self._ort_mlx_seen = Seen(name, report.placement_from(events if stayed else []))
-        sessions.append(self._ort_mlx_seen)
+    def creating(self: Any, path_or_bytes: Any, *positional: Any, **named: Any) -> None:
+        name = (
+            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else "a model in memory"
+        )
+        load(self, name, lambda: initialize(self, path_or_bytes, *positional, **named))
+
+    @functools.wraps(set_providers)
+    def moving(self: Any, *positional: Any, **named: Any) -> None:
+        load(self, latest[self].model, lambda: set_providers(self, *positional, **named))
 
     def counting(method: Any) -> Any:
         @functools.wraps(method)
         def counted(self: Any, *positional: Any, **named: Any) -> Any:
-            self._ort_mlx_seen.runs += 1
-            return method(self, *positional, **named)
+            result = method(self, *positional, **named)
+            # Only now, since Python can move the session to the CPU provider within a run.
+            latest[self].runs += 1
+            return result
 
         return counted
 
-    ort.InferenceSession.__init__ = noting
+    ort.InferenceSession.__init__, ort.InferenceSession.set_providers = creating, moving
     for name in _RUN_METHODS:
         setattr(ort.InferenceSession, name, counting(getattr(ort.InferenceSession, name)))
     return sessions

@@ -14,6 +14,7 @@ from .._session import session
 Feed = dict[str, npt.NDArray[Any]]
 
 _DEFAULT_LENGTH = 16
+_SCALE_OF_ZEROS = 1e-3
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
 
 
@@ -161,7 +162,7 @@ def difference(got: Any, want: Any) -> float:
     if not (np.array_equal(got[~finite], want[~finite], equal_nan=True) and np.isfinite(got[finite]).all()):
         return np.inf
     ours, theirs = got[finite].astype(np.float64), want[finite].astype(np.float64)
-    return float(np.abs(ours - theirs).max(initial=0) / max(np.abs(theirs).max(initial=0), 1e-3))
+    return float(np.abs(ours - theirs).max(initial=0) / (np.abs(theirs).max(initial=0) or _SCALE_OF_ZEROS))
 
 
 def json_number(share: float) -> float | None:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import ctypes
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,15 +48,11 @@ class Placement:
 
 
 @contextlib.contextmanager
-def collecting(
-    profile: bool = False, count: bool = False, cpu_nodes: Iterable[str] = ()
-) -> Iterator[list[Event]]:
-    """The list is filled on leaving. `cpu_nodes` adds to that option for sessions created meanwhile."""
+def collecting(profile: bool = False, count: bool = False) -> Iterator[list[Event]]:
+    """The list is filled on leaving."""
     library, events = ctypes.CDLL(get_library_path()), list[Event]()
     library.ort_mlx_private_close_report.restype = ctypes.c_char_p
-    library.ort_mlx_private_open_report(
-        ctypes.c_bool(profile), ctypes.c_bool(count), ",".join(cpu_nodes).encode()
-    )
+    library.ort_mlx_private_open_report(ctypes.c_bool(profile), ctypes.c_bool(count))
     try:
         yield events
     finally:

@@ -9,7 +9,8 @@ from typing import Any
 class Result:
     data: dict[str, Any]
     text: str
-    ok: bool = True
+    # None if the command cannot tell.
+    ok: bool | None = True
 
 
 def progress(label: str, total: int | None = None) -> Any:
