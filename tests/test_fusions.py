@@ -97,6 +97,14 @@ def test_the_phase_of_an_empty_bin_is_zero():
     assert_same(on_mlx(model).run(None, {"x": np.zeros((1, 8, 2), "f4")}), [np.zeros((1, 8, 1), "f4")])
 
 
+def test_the_phase_of_a_negative_real_bin_is_half_a_turn_forward():
+    model = parse(
+        f"""g (float[1,1,2] x) => (y) <float zero = {{0}}, float pi = {{3.1415927}}> {{
+            bins = DFT(x) re, im = Split <axis = 2, num_outputs = 2> (bins) {ATAN2} }}"""
+    )
+    assert_same(on_mlx(model).run(None, {"x": f32([[[-1, 0]]])}), [f32([[[np.pi]]])])
+
+
 def test_an_exported_atan2_of_other_values_keeps_its_nan(capfd):
     feed = {"im": f32([0, 0, 1, -1, 0]), "re": f32([1, -1, 0, 0, 0])}
     assert applied(fusions(capfd, "float[N] im, float[N] re", ATAN2, [feed], pi=f32(np.pi))) == ""

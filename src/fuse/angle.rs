@@ -1,7 +1,7 @@
 //! The phase of a spectrum, which PyTorch exports as `atan(y / x)` and a choice of half-plane.
 //!
-//! That spelling is NaN at the origin, where `atan2` is 0. Models work on the CPU provider only because
-//! its transforms leave noise where MLX's give an exact 0. Of other values, the NaN is the right answer.
+//! That spelling is NaN at the origin and -π on the negative axis, where `atan2` is 0 and π. Models work on the CPU
+//! provider only because its transforms leave noise where MLX's give an exact 0. Other values keep the spelling.
 
 use std::f64::consts::PI;
 

@@ -66,7 +66,7 @@ fn sign(x: &Array) -> Result<Array> {
     if x.dtype().is_float() { x.sign()?.replace(&x.is_nan()?, x) } else { x.sign() }
 }
 
-/// The angle of the point (x, y) as PyTorch's export spells it, but 0 at the origin.
+/// The angle of the point (x, y) as PyTorch has it: 0 at the origin, and π on the negative axis.
 fn angle(node: &mut Reader) -> Result<Lowering, Decline> {
     use std::f64::consts::PI;
     let [y, x] = pair(node, Types::FLOAT)?;
@@ -74,7 +74,7 @@ fn angle(node: &mut Reader) -> Result<Lowering, Decline> {
         let x = cx.array(x)?.widen()?;
         cx.array(y)?.widened(|y| {
             let angle = y.div(&x)?.atan()?.replace(&y.eq(0)?.and(&x.eq(0)?)?, 0)?;
-            angle.replace(&x.lt(0)?, angle.add(PI)?.or_else(&y.gt(0)?, angle.sub(PI)?)?)
+            angle.replace(&x.lt(0)?, angle.add(PI)?.or_else(&y.ge(0)?, angle.sub(PI)?)?)
         })
     });
     Ok(lowering.elementwise())

@@ -1,6 +1,9 @@
 """The corpus, and published models of other kinds: `corpus.py fetch --from more_models.py`."""
 
 import json
+import subprocess
+import tarfile
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +25,7 @@ from corpus import (
 )
 
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+KOKORO_VOICES = "kokoro-js@1.2.1"
 OCR = "rapidocr-onnxruntime==1.4.4"
 CAPTCHA = "ddddocr==1.5.6"
 PITCH = "basic-pitch==0.4.0"
@@ -85,15 +89,17 @@ def wav2vec_feeds(_: Path) -> Iterator[Feed]:
 
 
 def kokoro_feeds(_: Path) -> Iterator[Feed]:
-    """Drawn phonemes and a drawn voice, since the voices are separate files."""
-    rng = np.random.default_rng(0)
-    for length in (6, 12):
-        ids = np.pad(rng.integers(43, 69, (1, length)), ((0, 0), (1, 1)))
-        yield {
-            "input_ids": ids,
-            "style": rng.normal(0, 0.1, (1, 256)).astype("f4"),
-            "speed": np.ones(1, "f4"),
-        }
+    """A drawn voice gives no speech, so a real one comes from Kokoro's npm package. It has a style for each length."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            ["npm", "pack", "--silent", KOKORO_VOICES], cwd=folder, check=True, capture_output=True
+        )
+        with tarfile.open(next(Path(folder).glob("*.tgz"))) as package:
+            styles = np.frombuffer(package.extractfile("package/voices/af_heart.bin").read(), "f4")
+    hello_world = [50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4]
+    for ids in hello_world, hello_world[7:]:
+        style = styles.reshape(-1, 1, 256)[len(ids)]
+        yield {"input_ids": np.int64([[0, *ids, 0]]), "style": style, "speed": np.ones(1, "f4")}
 
 
 def paddle(file: str) -> corpus.Build:
