@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import ort_mlx
-from harness import MICROSOFT, make_model
+from harness import MICROSOFT, make_model, parse
 from onnx import TensorProto, helper
 
 FLOATS = {"f4": TensorProto.FLOAT, "f2": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -156,3 +156,18 @@ def residual_case(shape, kind, transposed=False):
         feed,
         [y, total],
     )
+
+
+def mixed_residual_case(shape, norm, carried):
+    """A float32 stream beyond float16's range meets a float16 addend, and a product reads their norm."""
+    rng, width = np.random.default_rng(0), shape[-1]
+    feed = {"x": draw(rng, shape, "f2") + 1, "skip": draw(rng, shape, "f2", 9000)}
+    weights = {"gain": draw(rng, [width], "f2"), "shift": draw(rng, [width], "f2"), "large": np.float16(6e4)}
+    weights |= {"w": np.eye(width, dtype="f2"), "factor": np.float16(2**-14 if carried == "s" else 1)}
+    graph = f"""g (float16{shape} x, float16{shape} skip) => (y, z) {{
+        stream = Mul(x, large) s = Add(stream, skip) n = {norm} y = MatMul(n, w) z = Mul({carried}, factor) }}"""
+    total = feed["x"].astype("f8") * 6e4 + feed["skip"]
+    centred = total if "Simplified" in norm else total - total.mean(-1, keepdims=True)
+    y = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True)) * weights["gain"]
+    y += weights["shift"] * ("shift" in norm)
+    return parse(graph, **weights), feed, [y, total * 2**-14 if carried == "s" else y]

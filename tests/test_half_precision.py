@@ -191,6 +191,25 @@ def test_a_run_is_repeated_only_when_a_product_overflows(name):
     assert [repeats(session, feed) for feed in [small, large] * 3] == [0, 1] * 3
 
 
+@pytest.mark.parametrize(("gain", "weights", "shift"), [(1, 9000, 0), (9000, 1, 0), (1, 1, 9000), (1, 1, 0)])
+def test_keys_of_normalized_rows_are_marked_only_if_they_can_overflow(gain, weights, shift):
+    body = """s = Add(x, x) n = LayerNormalization(s, gain, shift) k = MatMul(n, keys) a = Mul(x, tiny)
+        y = com.microsoft.MultiHeadAttention <num_heads = 2, scale = 1e-5> (a, k, a)"""
+    constants = {"gain": f16([gain] * WIDTH), "shift": f16([shift] * WIDTH), "keys": WEIGHTS["w"] * weights}
+    model = parse(f"g (float16[B,T,{WIDTH}] x) => (y) {{ {body} }}", tiny=f16(2**-4), **constants)
+    feed, overflows = {"x": normal(2, 3, WIDTH, dtype="f2")}, max(gain, weights, shift) > 1
+    check(model, feed)
+    assert repeats(on_mlx(model), feed) == overflows
+    if not overflows:
+        marked = parse(
+            f"g (float16[B,T,{WIDTH}] x) => (y) {{ {body} }}",
+            tiny=f16(2**-4),
+            **constants | {"keys": WEIGHTS["w"] * 900},
+        )
+        plain, careful = (primitives(on_mlx(it), feed, fused=False)[0] for it in (model, marked))
+        assert careful["Subtract"] - plain["Subtract"] == 2
+
+
 def test_an_infinite_result_or_a_nan_input_is_passed_on():
     model = parse(f"g (float16[B,{WIDTH}] x) => (p, y) {{ {PRODUCT} y = Tanh(s) }}", **WEIGHTS)
     x = normal(4, WIDTH, dtype="f2")

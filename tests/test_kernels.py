@@ -195,6 +195,21 @@ def test_adding_and_normalizing(run, kind):
         assert_close(run(model, feed, shape[-1] >= 128 and 0 not in shape), want, TOLERANCES[kind])
 
 
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "LayerNormalization(s, gain)",
+        "LayerNormalization(s, gain, shift)",
+        "SimplifiedLayerNormalization(s, gain)",
+    ],
+)
+@pytest.mark.parametrize("carried", ["s", "n"])
+def test_adding_and_normalizing_mixed_types(run, norm, carried):
+    for shape in [2, 3, 131], [5, 644]:
+        model, feed, want = cases.mixed_residual_case(shape, norm, carried)
+        assert_close(run(model, feed, 1), want, TOLERANCES["f2"])
+
+
 def test_operands_that_do_not_fit_are_named():
     feed, _ = cases.attention_case(0, (1, 2, 1, 3, 4, 8, 8), mask="bool")
     session = on_mlx(cases.model_of("AttentionGrad", feed, "abc"))

@@ -118,6 +118,10 @@ VALUES = [
     (Node("ReduceMin", normal(2, 0), i64([-1])), f32([[INF], [INF]])),
     (Node("Einsum", normal(2, 0), normal(0, 3), equation="ij,jk"), np.zeros((2, 3), "f4")),
     (Node("Pad", f32([1, 2, 3]), i64([5, 0]), mode="reflect"), f32([2, 1, 2, 3, 2, 1, 2, 3])),
+    (
+        Node("DFT", f32([[[4, 0], [2, 0], [9, 9]]]), i64(2), inverse=1, onesided=1),
+        f32([[[3], [1]]]),
+    ),
     (Node("TopK", np.uint64([1, 2**63, 5]), i64([2]), outputs=2), np.uint64([2**63, 5]), i64([1, 2])),
     (
         Node("ScatterND", np.uint64([1, 2**63]), i64([[0], [0]]), np.uint64([2**63 + 1, 7]), reduction="max"),

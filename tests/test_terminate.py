@@ -32,6 +32,12 @@ def run(session, turns, options=None):
     return session.run(None, {"turns": i64(turns), "x": f32([0, 1]), "yes": i64(1).astype("?")}, options)[0]
 
 
+def warmed(session):
+    """A GPU takes seconds to compile the kernels of a first run, and cannot be stopped meanwhile."""
+    run(session, 20)
+    return session
+
+
 def assert_stops(running, options):
     time.sleep(0.3)
     assert not running.done()
@@ -41,7 +47,7 @@ def assert_stops(running, options):
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_loop_stops_and_the_session_lives(loop):
-    session, options = on_mlx(model(loop)), ort.RunOptions()
+    session, options = warmed(on_mlx(model(loop))), ort.RunOptions()
     with ThreadPoolExecutor() as pool:
         assert_stops(pool.submit(run, session, MANY, options), options)
     options.terminate = False
@@ -49,7 +55,7 @@ def test_a_loop_stops_and_the_session_lives(loop):
 
 
 def test_only_the_run_whose_flag_is_set_stops():
-    session, options = on_mlx(model()), [ort.RunOptions(), ort.RunOptions()]
+    session, options = warmed(on_mlx(model())), [ort.RunOptions(), ort.RunOptions()]
     with ThreadPoolExecutor() as pool:
         for it in zip([pool.submit(run, session, MANY, it) for it in options], options):
             assert_stops(*it)
@@ -59,10 +65,9 @@ def test_a_loop_stops_in_parallel_execution_mode():
     settings, options = session_options(), ort.RunOptions()
     settings.execution_mode = ort.ExecutionMode.ORT_PARALLEL
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    session = warmed(ort_mlx.session(model().SerializeToString(), settings))
     with ThreadPoolExecutor() as pool:
-        assert_stops(
-            pool.submit(run, ort_mlx.session(model().SerializeToString(), settings), MANY, options), options
-        )
+        assert_stops(pool.submit(run, session, MANY, options), options)
 
 
 def test_a_long_loop_that_nobody_stops_ends_and_logs_nothing(capfd):

@@ -213,7 +213,7 @@ pub(super) fn judge_witnesses(
         );
     let verdict = |((label, judge), witness): ((&Arc<str>, &Judge), Array)| {
         let value = witness.view().expect("a witness is readable").item();
-        value.and_then(|value| judge(value.int())).map_err(|error| error.at(label)).err()
+        value.and_then(|value| judge(value)).map_err(|error| error.at(label)).err()
     };
     // An overflow may be the cause of the other failures.
     let failures = judges.zip(witnesses).filter_map(verdict);

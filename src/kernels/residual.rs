@@ -68,8 +68,11 @@ impl Residual {
     }
 
     fn launch(&self, settings: &Settings) -> Result<[Array; 2]> {
-        let [x, skip] = &self.addends;
-        KERNEL.launch(&Launch {
+        // Products take and give matrices, so staying in their shape saves two reshapes.
+        let (dims, made) = (self.addends[0].shape(), self.addends.iter().find_map(Array::source_of_rows));
+        let rows = made.as_ref().map_or(dims, Array::shape);
+        let (x, skip) = (&self.addends[0].reshape(rows)?, &self.addends[1].reshape(rows)?);
+        let [carried, y] = KERNEL.launch(&Launch {
             settings,
             inputs: &[
                 ("x", x),
@@ -78,9 +81,10 @@ impl Residual {
                 ("shift", self.shift.as_ref().unwrap_or(&self.gain)),
                 ("epsilon", &parameters(DType::F32, &[self.epsilon])?),
             ],
-            outputs: &[("carried", x.shape(), self.gain.dtype()), ("y", x.shape(), self.result)],
+            outputs: &[("carried", rows, self.gain.dtype()), ("y", rows, self.result)],
             threadgroups: x.size() / self.gain.size(),
-        })
+        })?;
+        Ok([carried.reshape(dims)?, y.reshape(dims)?])
     }
 
     fn compose(&self) -> Result<[Array; 2]> {

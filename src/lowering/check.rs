@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::{Result, ensure};
-use crate::ir::Tensor;
+use crate::ir::{Number, Tensor};
 use crate::mlx::Array;
 
 #[derive(Clone)]
@@ -14,7 +14,7 @@ pub enum Check {
     Witness(Judge),
 }
 
-pub type Judge = Arc<dyn Fn(i128) -> Result<()> + Send + Sync>;
+pub type Judge = Arc<dyn Fn(Number) -> Result<()> + Send + Sync>;
 
 #[derive(Default)]
 pub struct Checks {

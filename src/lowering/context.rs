@@ -104,12 +104,12 @@ impl Context<'_> {
         array.to_host()
     }
 
-    /// Fails the run if `judge` rejects the greatest element of `evidence`, an integer or boolean array.
+    /// Fails the run if `judge` rejects the greatest element of `evidence`, which is NaN if any is.
     /// The graph still runs to its end first, so it must be safe whatever the verdict.
     pub fn check_greatest(
         &mut self,
         evidence: &Array,
-        judge: impl Fn(i128) -> Result<()> + Send + Sync + 'static,
+        judge: impl Fn(Number) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
         if !evidence.is_empty() {
             self.checks.witnesses.push(evidence.max_of_all()?);
@@ -141,10 +141,9 @@ impl Context<'_> {
         let (wide, none) = (values.cast(DType::I64)?, i64::MIN);
         let clamped = wide.clamp(bounds.least, bounds.greatest)?;
         let offenders = wide.maximum(none + 1)?.or_else(&wide.ne(&clamped)?, none)?;
-        self.check_greatest(
-            &offenders,
-            move |value| if value == none.into() { Ok(()) } else { bounds.check(value) },
-        )?;
+        self.check_greatest(&offenders, move |value| {
+            if value.int() == none.into() { Ok(()) } else { bounds.check(value.int()) }
+        })?;
         clamped.cast(values.dtype())
     }
 

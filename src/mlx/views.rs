@@ -108,9 +108,14 @@ impl Array {
         work(std::array::from_fn(|at| &moved[at]))?.reshape(result)
     }
 
+    /// The rows of the last axis in the shape that they came in, if they were reshaped since.
+    pub fn source_of_rows(&self) -> Option<Self> {
+        self.packed_source().filter(|it| it.rank() > 1 && it.shape().last() == self.shape().last())
+    }
+
     /// Does work that maps each row of the last axis to a new one, in the shape that the rows came in.
     pub(super) fn by_rows(&self, work: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
-        match self.packed_source().filter(|it| it.rank() > 1 && it.shape().last() == self.shape().last()) {
+        match self.source_of_rows() {
             Some(source) => {
                 let rows = work(&source)?;
                 rows.reshape(&shape::splice(self.shape(), self.rank() - 1, &rows.shape()[rows.rank() - 1..]))

@@ -73,7 +73,7 @@ fn safe_divisor(cx: &mut Context, input: In, divisor: &Array) -> Result<(Array, 
         }
     }
     let zero = divisor.eq(0)?;
-    cx.check_greatest(&zero, |any_zero| nonzero(1 - any_zero).map(drop))?;
+    cx.check_greatest(&zero, |any_zero| nonzero(1 - any_zero.int()).map(drop))?;
     let safe = divisor.replace(&zero, 1)?;
     if !input.dtype.is_signed_integer() {
         return Ok((safe, None));

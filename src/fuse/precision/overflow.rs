@@ -3,7 +3,10 @@
 //! A check on each product would add two kernels to it. Instead an infinite result becomes NaN where it is
 //! widened anyway. Most ops pass that on, so it is watched for only where it would leave the graph or get lost.
 
+use std::collections::HashMap;
+
 use super::kinds::{Kind, kind, moves};
+use super::residual;
 use crate::ir::{Attribute, DType, Domain, Graph, Node, ValueId, ValueType};
 use crate::lowering::{Parsed, Source, Usage};
 use crate::ops;
@@ -24,7 +27,10 @@ pub fn watch(graph: &mut Graph) {
     // What attends to a cache shows its NaN, and no step may read one that stays in the caller's memory.
     graph.outputs.iter().for_each(|&output| watched[output] |= suspects[output] && !caches[output]);
 
+    let mut normalizers = HashMap::new();
     for mut original in std::mem::take(&mut graph.nodes) {
+        normalizers.extend(residual::narrowed_rows(&original));
+        let bounds = bounding_constants(&original, &normalizers);
         let mut after = Vec::new();
         let is_source = original.provisional && !moves(&original);
         for result in original.outputs.iter_mut().flatten() {
@@ -32,7 +38,9 @@ pub fn watch(graph: &mut Graph) {
             // A softmax would take a score of -inf for a hidden key.
             if is_source && attended[value] && graph.values[value].dtype() == Some(DType::F16) {
                 *result = graph.add_value(graph.values[value].clone());
-                after.push(node(&original.name, "MarkOverflow", *result, Some(value)));
+                let mut mark = node(&original.name, "MarkOverflow", *result, Some(value));
+                mark.inputs.extend(bounds.into_iter().flatten().map(Some));
+                after.push(mark);
             }
             if watched[value] {
                 // An infinity that the model's own arithmetic gave is no sign of anything.
@@ -44,6 +52,13 @@ pub fn watch(graph: &mut Graph) {
         graph.nodes.push(original);
         graph.nodes.extend(after);
     }
+}
+
+/// The weights, bias, gain and shift of a product of normalized rows. A factor stands in for an absent addend.
+fn bounding_constants(product: &Node, normalizers: &HashMap<ValueId, [ValueId; 2]>) -> Option<[ValueId; 4]> {
+    let &[gain, shift] = normalizers.get(&product.input(0)?)?;
+    let weights = product.input(1).filter(|_| product.is("Linear") || product.is("MatMul"))?;
+    Some([weights, product.input(2).unwrap_or(weights), gain, shift])
 }
 
 /// For each value: whether an overflow can show in it, and whether a node that reads it could hide that.

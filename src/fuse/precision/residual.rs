@@ -110,6 +110,12 @@ impl Pass<'_> {
     }
 }
 
+/// For a `ResidualNorm`, its result in half precision, with the gain and the shift or else the gain again.
+pub(super) fn narrowed_rows(node: &Node) -> Option<(ValueId, [ValueId; 2])> {
+    let gain = node.input(2).filter(|_| node.is("ResidualNorm") && node.float("epsilon") >= Some(0.0))?;
+    Some((node.output(NARROWED)?, [gain, node.input(3).unwrap_or(gain)]))
+}
+
 /// The kernel writes only the results that are asked for.
 pub fn drop_unread_results(graph: &mut Graph) {
     crate::fuse::cleanup::remove_unused(graph);
