@@ -11,7 +11,7 @@ use serde_json::Value;
 const RUNTIME_FOLDER: &str = "ort_mlx.libs";
 
 fn main() {
-    let shims = ["errors.c", "buffers.cpp", "census.cpp", "tape.cpp", "graph_walk.h"]
+    let shims = ["errors.c", "buffers.cpp", "census.cpp", "settings.cpp", "tape.cpp", "graph_walk.h"]
         .map(|it| format!("src/mlx/{it}"));
     for path in ["build.rs", "vendor", "include"].map(String::from).into_iter().chain(shims) {
         println!("cargo::rerun-if-changed={path}");

@@ -2,8 +2,6 @@ import collections
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-# With AVX-512 the CPU provider's QMoE quantizes its weights a second time, and is then no reference.
-os.environ["ORT_USE_MLAS_Q4_GEMM_MOE"] = "0"
 
 import pytest
 

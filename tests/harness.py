@@ -12,10 +12,13 @@ import onnx
 import onnx.parser
 import onnxruntime as ort
 import ort_mlx
-import pytest
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 from ort_mlx.cli import report
+from ort_mlx.cli.model import settings
+
+# The CPU provider's faster QMoE kernels quantize its weights again, or its activations, and are no reference.
+os.environ.update(ORT_USE_MLAS_Q4_GEMM_MOE="0", ORT_QMOE_CPU_QNBIT_GEMM="0")
 
 MICROSOFT = "com.microsoft"
 CORPUS = Path(os.environ.get("MLX_EP_CORPUS", "~/.cache/mlx-ep-corpus")).expanduser()
@@ -112,7 +115,7 @@ def parse(graph, opset=22, **weights):
 
 def session_options(log_level=4):
     """Optimizations are off, so that each side gets the nodes as they were written."""
-    options = ort.SessionOptions()
+    options = settings(as_reference=True)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = log_level, 1
     return options
@@ -226,6 +229,8 @@ def check_values(node, *want, tolerance=None):
 
 def check_error(session, feed, *fragments):
     """The run fails the same way when built directly, compiled and replayed."""
+    import pytest  # `doctor --full` loads this file without it.
+
     for _ in range(3):
         with pytest.raises(Exception, match="ort-mlx: ") as caught:
             session.run(None, feed)

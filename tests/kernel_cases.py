@@ -165,7 +165,8 @@ def mixed_residual_case(shape, norm, carried):
     weights = {"gain": draw(rng, [width], "f2"), "shift": draw(rng, [width], "f2"), "large": np.float16(6e4)}
     weights |= {"w": np.eye(width, dtype="f2"), "factor": np.float16(2**-14 if carried == "s" else 1)}
     graph = f"""g (float16{shape} x, float16{shape} skip) => (y, z) {{
-        stream = Mul(x, large) s = Add(stream, skip) n = {norm} y = MatMul(n, w) z = Mul({carried}, factor) }}"""
+        stream = Mul(x, large) s = Add(stream, skip) n = {norm}
+        y = MatMul(n, w) z = Mul({carried}, factor) }}"""
     total = feed["x"].astype("f8") * 6e4 + feed["skip"]
     centred = total if "Simplified" in norm else total - total.mean(-1, keepdims=True)
     y = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True)) * weights["gain"]

@@ -11,7 +11,9 @@ import numpy as np
 import onnx
 import ort_mlx
 import pytest
-from harness import CORPUS, assert_same, f32, normal, on_cpu, parse, with_fallback
+import shipped
+from harness import CORPUS, Node, assert_same, f32, normal, on_cpu, parse, with_fallback
+from ort_mlx.cli import model as cli_model
 from ort_mlx.cli import self_tests
 
 HOSTILE = '<img src=x onerror="document.title=1">\x1b[2J'
@@ -205,6 +207,26 @@ def test_doctor_passes_and_covers_every_family():
         re.sub("^attention_.*", "attention_gradient", it.stem) for it in root.glob("kernels/metal/*.metal")
     }
     assert kernels == set(self_tests.KERNELS)
+
+
+@pytest.mark.full
+def test_the_full_doctor_runs_the_properties_and_the_cases():
+    results = as_json("doctor", "--full")["tests"]
+    assert {name: it for name, it in results.items() if it != "ok"} == {}
+    assert set(results) > set(shipped.CHECKS)
+
+
+@pytest.mark.full
+def test_the_full_doctor_reports_what_fails():
+    printed = command("doctor", "--full", "-o", "cpu_nodes=Conv", status=1).stdout
+    assert re.search(r"case_half_winograd +FAILED: .*CPU EP", printed)
+    assert re.search(r"property conv\w* +FAILED: \d+ of 10 seeds failed seed \d+: Conv", printed)
+
+
+def test_the_reference_runs_without_kleidiai():
+    model = Node("Neg", normal(2)).model()
+    for session in on_cpu(model), cli_model.on_cpu(model.SerializeToString()):
+        assert session.get_session_options().get_session_config_entry("mlas.disable_kleidiai") == "1"
 
 
 def test_doctor_reports_what_fails():

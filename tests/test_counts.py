@@ -33,7 +33,7 @@ def quick(*values):
 CASES = [
     quick("minilm", sentences(2, 16), Counts(1, 1, 349, 6, 0)),
     quick("smollm2", prompt(2, 2), Counts(1, 2, 7144, 60, 0)),
-    quick("piper", phonemes(8), Counts(1, 20, 2728, 0, 0)),
+    quick("piper", phonemes(8), Counts(1, 20, 2740, 0, 0)),
     quick("silero-vad", {"pieces": noise(1, 1, 576)}, Counts(1, 1, 57, 0, 0)),
     full("vit", {"pixel_values": noise(1, 3, 224, 224)}, Counts(1, 1, 620, 12, 0)),
     full("resnet50", {"pixel_values": noise(1, 3, 64, 64)}, Counts(1, 1, 188, 0, 0)),

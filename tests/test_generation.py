@@ -1,6 +1,5 @@
 """Real models generate text and transcribe speech, through the examples and onnxruntime-genai."""
 
-import functools
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import onnxruntime as ort
 import ort_mlx
 import pytest
 from harness import CORPUS, EXAMPLES, check, normal, parse
+from ort_mlx.cli.model import on_cpu
 
 pytestmark = pytest.mark.full
 
@@ -132,8 +132,9 @@ def test_whisper_gives_the_cpu_providers_transcript(precision, tmp_path, monkeyp
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         return ort_mlx.session(model, options, precision=precision)
 
-    on_cpu = functools.partial(ort.InferenceSession, providers=["CPUExecutionProvider"])
-    speech = on_cpu(CORPUS / "piper/model.onnx").run(None, dict(np.load(CORPUS / "piper/feeds_2.npz")))[0]
+    speech = on_cpu(str(CORPUS / "piper/model.onnx")).run(None, dict(np.load(CORPUS / "piper/feeds_2.npz")))[
+        0
+    ]
     soundfile.write(path := tmp_path / "speech.flac", speech.ravel(), 22050)
     got, want = (transcribe.Whisper(transcribe.DEFAULT_MODEL, it).transcribe(path) for it in (on_mlx, on_cpu))
     assert got == want

@@ -104,6 +104,7 @@ def test_a_fresh_install_runs_beside_mlx_and_transformers(source, tmp_path):
         environment.run("-c", "import ort_mlx\nort_mlx.make_default()" + BY_DEFAULT)
         environment.run("-c", OPTIONS_FOR_ONE_SESSION)
         environment.run("bin/ort-mlx", "doctor")
+    environment.run("bin/ort-mlx", "doctor", "--full")
 
 
 @pytest.mark.full

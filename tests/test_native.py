@@ -42,7 +42,7 @@ def assert_prints_the_product(*command):
 def test_the_cpp_example(folder):
     # An installation of ONNX Runtime, made of the wheel's library and the headers that the build fetched.
     (folder / "ort/lib").mkdir(parents=True)
-    for name in (f"libonnxruntime{SUFFIX}", "libonnxruntime.so.1", RUNTIME.name):
+    for name in {f"libonnxruntime{SUFFIX}", "libonnxruntime.so.1", "libonnxruntime.1.dylib", RUNTIME.name}:
         (folder / "ort/lib" / name).symlink_to(RUNTIME)
     headers = next(REPOSITORY.glob("target/third-party/onnxruntime-*/onnxruntime_cxx_api.h")).parent
     (folder / "ort/include").symlink_to(headers)

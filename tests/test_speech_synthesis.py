@@ -8,6 +8,7 @@ import ort_mlx
 import pytest
 from harness import CORPUS, placement, session_options
 from onnx import TensorProto, helper
+from ort_mlx.cli.model import on_cpu
 
 pytestmark = pytest.mark.full
 
@@ -53,7 +54,7 @@ def test_kokoro_sounds_as_on_the_cpu_provider():
     partitions, left = placement(ours)
     assert (len(partitions), left) == (1, [])
     plain = ort.InferenceSession(path, session_options())
-    variants = [ort.InferenceSession(it) for it in (path, with_float64_transform(path))]
+    variants = [on_cpu(it) for it in (path, with_float64_transform(path))]
     for file in "feeds_0.npz", "feeds_1.npz":
         feed = dict(np.load(FOLDER / file))
         want, *others = (it.run(None, feed)[0] for it in (plain, ours, *variants))

@@ -4,11 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import field_cases
-import half_precision_cases
-import order_cases
 import pytest
-from harness import CORPUS, check
+from harness import CORPUS
+from shipped import CASES
 
 TOOLS = Path(__file__).parent / "tools"
 MODELS = [
@@ -56,18 +54,9 @@ def test_threads_memory_bad_input_and_teardown():
     run_tool("stress.py")
 
 
-CASES = {
-    name: case
-    for module in (field_cases, half_precision_cases, order_cases)
-    for name, case in vars(module).items()
-    if name.startswith("case_")
-}
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
-    model, feeds = CASES[name]()
-    check(model, *feeds)
+    CASES[name]()
 
 
 @pytest.mark.full

@@ -35,8 +35,6 @@ pub unsafe extern "C" fn CreateEpFactories(
     guard(api, || {
         ensure!(capacity > 0, "ONNX Runtime left no room for a factory");
         pin_library();
-        #[cfg(target_os = "macos")]
-        super::pressure::watch();
         let factory = Box::new(Factory { table: callbacks(), api });
         // SAFETY: both are writable, and there is room for one factory.
         unsafe { (*factories, *count) = (Box::into_raw(factory).cast(), 1) };

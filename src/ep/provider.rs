@@ -51,6 +51,11 @@ impl Provider {
             ..Default::default()
         };
         let session = Session::new(&entries, wait, api.version, Arc::new(logger));
+        // Only a session starts the MLX thread, and a process that never makes one may still fork.
+        #[cfg(target_os = "macos")]
+        if session.is_ok() {
+            super::pressure::watch();
+        }
         Ok(Self { table, api, session, runs: Arc::default() })
     }
 }

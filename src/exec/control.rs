@@ -33,6 +33,7 @@ impl Program {
             origins: &step.origins,
             must_fold: false,
             keeps_range: false,
+            is_repeat: false,
             direct: None,
             checks: &mut Checks::default(),
         };

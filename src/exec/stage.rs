@@ -158,7 +158,7 @@ impl GraphRun<'_> {
         }
         let (attention, launches) = (mlx::take_attention_counts(), mlx::replace_launch_count(0));
         let note = format!(
-            "{} stage {} of {}: {} steps, {} attention calls that Metal fuses, {} that it does not; {launches} launches of our own kernels; {replayed} steps were replayed",
+            "{} stage {} of {}: {} steps, {} attention calls that Metal fuses, {} that it does not, {} in half precision; {launches} launches of our own kernels; {replayed} steps were replayed",
             match (compiled, steps(Way::Recorded)) {
                 (0, 0) => "built",
                 (0, _) => "recorded",
@@ -169,6 +169,7 @@ impl GraphRun<'_> {
             self.stage.steps().count(),
             attention.fused_on_metal,
             attention.unfused_on_metal,
+            attention.in_half_precision,
         );
         self.notes.push((Level::Verbose, note));
     }

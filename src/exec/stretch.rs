@@ -63,9 +63,8 @@ impl<'a> Builder<'a> {
         let results = match call.as_ref().and_then(|call| self.repeats.get(call)) {
             Some(earlier) => earlier.clone(),
             None => {
-                let (slots, keeps_range) =
-                    (&self.program.plan.slots, self.pass.keeps_range && step.provisional);
-                trace_step(step, slots, operands, keeps_range, self.direct, &mut self.checks)?
+                let slots = &self.program.plan.slots;
+                trace_step(step, slots, operands, self.pass.keeps_range, self.direct, &mut self.checks)?
             }
         };
         self.repeats.extend(call.map(|call| (call, results.clone())));

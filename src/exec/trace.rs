@@ -11,10 +11,11 @@ pub fn trace_step(
     step: &Step,
     slots: &[SlotInfo],
     mut operands: Vec<Value>,
-    keeps_range: bool,
+    is_repeat: bool,
     direct: Option<&Direct>,
     checks: &mut Checks,
 ) -> Result<Vec<Value>> {
+    let keeps_range = is_repeat && step.provisional;
     let traced = catch_panic(|| {
         let Action::Trace(trace) = &step.lowering.action else {
             unreachable!("control steps are not traced")
@@ -37,6 +38,7 @@ pub fn trace_step(
             origins: &step.origins,
             must_fold: step.must_fold,
             keeps_range,
+            is_repeat,
             direct,
             checks,
         };

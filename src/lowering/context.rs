@@ -17,6 +17,8 @@ pub struct Context<'a> {
     pub must_fold: bool,
     /// The step is provisional, and the run is a repeat: its float16 operands have been widened.
     pub keeps_range: bool,
+    /// The run is a repeat, whether or not the step is provisional.
+    pub is_repeat: bool,
     /// `None` in a compiled graph and while loading.
     pub direct: Option<&'a Direct<'a>>,
     pub checks: &'a mut Checks,

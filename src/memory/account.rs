@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::spill::Shelf;
-use super::{CONTENDED, Step, TURN, budget, lock, make_room, reclaim};
+use super::{CONTENDED, Step, TURN, budget, lock, make_room, reclaim, wiring};
 use crate::error::Result;
 
 /// A loaded partition.
@@ -168,6 +168,7 @@ impl Account {
                 enter()
             }
         };
+        wiring::before_run()?;
         budget.limit_spare_memory(working)?;
         Ok(running)
     }

@@ -4,6 +4,7 @@
 mod account;
 mod disk;
 mod spill;
+mod wiring;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::disk::Extent;
-use super::lock;
+use super::{lock, wiring};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Tensor};
 use crate::lowering::Value;
@@ -57,6 +57,7 @@ impl Shelf {
                 views.iter().map(|view| view.1.dtype).max_by_key(|dtype| dtype.size()).expect("one view");
             Buffer { length: views[0].1.reach().div_ceil(dtype.size()), dtype, views }
         };
+        wiring::weights_arrived(sizes.values().sum());
         Self {
             device,
             constants: Mutex::new(constants.into()),
@@ -93,6 +94,7 @@ impl Shelf {
         self.buffers.iter().flat_map(|buffer| &buffer.views).for_each(|view| constants[view.0] = None);
         *lock(&self.constants) = constants.into();
         self.is_spilled.store(true, Relaxed);
+        wiring::weights_left(self.movable_bytes);
         Ok(())
     }
 
@@ -140,6 +142,13 @@ impl Shelf {
         }
         *lock(&self.constants) = constants.into();
         self.is_spilled.store(false, Relaxed);
+        wiring::weights_arrived(self.movable_bytes);
         Ok(())
+    }
+}
+
+impl Drop for Shelf {
+    fn drop(&mut self) {
+        wiring::weights_left(self.resident_bytes());
     }
 }

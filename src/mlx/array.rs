@@ -262,8 +262,8 @@ impl Array {
 
     /// A host tensor as a constant of the graph being built.
     ///
-    /// MLX pastes a one-element leaf into a fused kernel's source with seven digits, and compiles a kernel
-    /// for each value. Behind a bit cast it is no leaf, so it is passed exactly, as a buffer.
+    /// MLX pastes a one-element leaf into a fused kernel's source, and so compiles a kernel for each value.
+    /// Behind a bit cast it is no leaf, and is passed as a buffer.
     pub fn from_host(tensor: &Tensor) -> Result<Self> {
         if tensor.size() != 1 {
             return Self::upload(tensor);
@@ -276,7 +276,7 @@ impl Array {
             .bit_cast(tensor.dtype())
     }
 
-    /// A scalar of the graph being built. Only what is exact in seven digits and unlikely to come from a
+    /// A scalar of the graph being built. Only what is exact in few digits and unlikely to come from a
     /// shape is left for MLX to paste into kernels.
     pub fn scalar(value: impl Into<Number>, dtype: DType) -> Result<Self> {
         let value = value.into();

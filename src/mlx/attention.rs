@@ -23,6 +23,7 @@ pub enum Mask {
 pub struct AttentionCounts {
     pub fused_on_metal: usize,
     pub unfused_on_metal: usize,
+    pub in_half_precision: usize,
 }
 
 thread_local! {
@@ -90,8 +91,13 @@ impl Array {
             return Self::zeros(&shape::splice(self.shape(), 3, &[value_head]), self.dtype());
         }
 
-        let fused_head = guard::metal_fused_head(sizes);
+        let (fused_head, is_half) = (guard::metal_fused_head(sizes), self.dtype().widened() != self.dtype());
+        // Metal would store the scores in half precision.
+        if fused_head.is_none() && is_half {
+            return self.widened(|q| q.attend(&keys.widen()?, &values.widen()?, scale, mask, sinks));
+        }
         let mut counts = COUNTS.get();
+        counts.in_half_precision += usize::from(is_half);
         *(if fused_head.is_some() { &mut counts.fused_on_metal } else { &mut counts.unfused_on_metal }) += 1;
         COUNTS.set(counts);
         let backend = device::selected()?.backend;
@@ -111,6 +117,8 @@ impl Array {
             true => Self::together([self, keys, values], 1, ready)?,
             false => [ready(self)?, ready(keys)?, ready(values)?],
         };
+        // Metal's kernel for a few queries and many keys misreads one head that is stored sequence first.
+        let q = if matches!(q.shape(), [(2..), 1, 2..=8, _]) { q.contiguous()? } else { q };
         let (mode, mask) = match mask {
             Mask::None => (c"", None),
             Mask::Causal => (c"causal", None),

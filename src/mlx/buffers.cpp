@@ -9,9 +9,9 @@ extern "C" int ort_mlx_reallocate(mlx::core::array* it, const int* dims, int ran
   if (!it) throw std::bad_alloc();
   size_t bytes = it->itemsize();
   for (int axis = 0; axis < rank; ++axis) bytes *= dims[axis];
-  const auto buffer = mlx::core::allocator::malloc(bytes);
-  if (!buffer.ptr()) throw std::bad_alloc();
-  *it = mlx::core::array(buffer, mlx::core::Shape(dims, dims + rank), it->dtype());
+  auto memory = mlx::core::allocator::malloc(bytes);
+  if (!memory.buffer().ptr()) throw std::bad_alloc();
+  *it = mlx::core::array(std::move(memory), mlx::core::Shape(dims, dims + rank), it->dtype());
   *data = it->data<char>();
   return 0;
 } catch (const std::exception& error) {

@@ -1,11 +1,7 @@
-//! Convolutions, plain and transposed.
-
-use std::cell::RefCell;
-use std::collections::HashMap;
+//! Convolutions.
 
 use super::call::{build, int, ints};
-use super::device::{self, Backend};
-use super::guard::{self, Primitive};
+use super::guard::{self, Fault, Primitive};
 use super::reduction::kernel_dtype;
 use super::{Array, Operand};
 use crate::error::Result;
@@ -16,42 +12,40 @@ use crate::ir::shape;
 pub struct Convolution {
     pub strides: Vec<i64>,
     pub pads: Vec<(i64, i64)>,
-    pub kernel_dilations: Vec<i64>,
-    /// Spreads the input out with zeros, which makes a transposed convolution.
-    pub input_dilations: Vec<i64>,
+    pub dilations: Vec<i64>,
     pub groups: i64,
-    pub flip_kernel: bool,
 }
 
 impl Convolution {
-    /// MLX's CUDA back end caches plans under a key that lacks the input dilations, so a convolution that
-    /// differs from an earlier one only in those would run the earlier one's plan. The CPU is treated alike,
-    /// so that tests cover the detour.
-    fn collides_with_an_earlier_one(&self, weights: &Array) -> Result<bool> {
-        thread_local! {
-        static FIRST_DILATIONS: RefCell<HashMap<String, Vec<i64>>> = RefCell::default();
-        }
-        if !self.flip_kernel || device::selected()?.backend == Backend::Metal {
-            return Ok(false);
-        }
-        let key = format!("{:?}", (weights.shape(), &self.pads, &self.kernel_dilations, self.groups));
-        Ok(FIRST_DILATIONS.with_borrow_mut(|first| {
-            *first.entry(key).or_insert_with(|| self.input_dilations.clone()) != self.input_dilations
-        }))
+    fn is_dense(&self, index: usize) -> bool {
+        self.strides[index] == 1 && self.dilations[index] == 1
+    }
+
+    fn has_trailing_excess(&self, index: usize) -> bool {
+        self.is_dense(index) && self.pads[index].1 > self.pads[index].0
     }
 
     /// MLX's CPU kernels write one output for each window that starts in the leading padding, even past the
-    /// output's end. Returns the index of a spatial axis that has more such starts than outputs.
-    fn axis_padded_beyond_its_output(&self, x: &Array, weights: &Array) -> Option<usize> {
-        if self.input_dilations.iter().any(|&step| step > 1) {
-            return None;
-        }
-        (0..self.pads.len()).find(|&index| {
-            let ((before, after), stride) = (self.pads[index], self.strides[index]);
-            let reach = (weights.shape()[index + 1] - 1) * self.kernel_dilations[index] + 1;
-            let outputs = (before + x.shape()[index + 1] + after - reach) / stride + 1;
-            shape::ceil_div(before, stride) > outputs
-        })
+    /// output's end.
+    fn is_padded_beyond_its_output(&self, index: usize, x: &Array, weights: &Array) -> bool {
+        let ((before, after), stride) = (self.pads[index], self.strides[index]);
+        let reach = (weights.shape()[index + 1] - 1) * self.dilations[index] + 1;
+        let outputs = (before + x.shape()[index + 1] + after - reach) / stride + 1;
+        shape::ceil_div(before, stride) > outputs
+    }
+
+    /// Metal may take it for two axes, and for each frame of three.
+    fn is_half_winograd(&self, x: &Array, weights: &Array) -> bool {
+        let (&[outputs, .., 3, 3, inputs], spatial) = (weights.shape(), self.pads.len()) else {
+            return false;
+        };
+        x.dtype().widened() != x.dtype()
+            && self.groups == 1
+            && (spatial - 2..spatial).all(|index| self.is_dense(index))
+            && inputs % 32 == 0
+            && outputs % 32 == 0
+            && inputs + outputs >= 256
+            && x.size() / inputs >= 4096
     }
 }
 
@@ -59,9 +53,7 @@ impl Array {
     /// Channels last: `self` is `[N, spatial..., C]` and `weights` is `[M, kernel..., C / groups]`.
     /// Neither may be empty, and the kernel must fit the padded input.
     pub fn convolve(&self, weights: &Self, convolution: &Convolution) -> Result<Self> {
-        guard::require(Primitive::Product, self.dtype())?;
-        let Convolution { groups, flip_kernel, .. } = *convolution;
-        let (last, spatial) = (self.rank() - 1, self.rank() - 2);
+        let (groups, last, spatial) = (convolution.groups, self.rank() - 1, self.rank() - 2);
         if spatial == 3 && groups > 1 {
             // MLX has no groups in three dimensions.
             let (inputs, outputs) = (self.shape()[last] / groups, weights.shape()[0] / groups);
@@ -72,47 +64,34 @@ impl Array {
             };
             return Self::concat(&(0..groups).map(part).collect::<Result<Vec<_>>>()?, last);
         }
-        if let Some(index) = convolution.axis_padded_beyond_its_output(self, weights) {
-            let mut rest = convolution.clone();
-            let pads = std::mem::take(&mut rest.pads[index]);
-            return self.pad_axis(index + 1, pads, 0)?.convolve(weights, &rest);
+        let (mut rest, mut first) = (convolution.clone(), vec![(0, 0); self.rank()]);
+        for index in 0..spatial {
+            if rest.has_trailing_excess(index) || rest.is_padded_beyond_its_output(index, self, weights) {
+                first[index + 1] = std::mem::take(&mut rest.pads[index]);
+            }
         }
-        if convolution.collides_with_an_earlier_one(weights)? {
-            return self.convolve_spread_out(weights, convolution);
+        let x = self.pad(&first, 0)?;
+        match rest.is_half_winograd(&x, weights) {
+            true => x.widened(|x| x.convolve_in_mlx(&weights.widen()?, &rest)),
+            false => x.convolve_in_mlx(weights, &rest),
         }
+    }
+
+    fn convolve_in_mlx(&self, weights: &Self, convolution: &Convolution) -> Result<Self> {
+        let (spatial, groups) = (self.rank() - 2, int(convolution.groups)?);
+        guard::require(Primitive::Product, self.dtype())?;
+        guard::avoid(Fault::TrailingPadding, (0..spatial).any(|it| convolution.has_trailing_excess(it)))?;
+        guard::avoid(Fault::HalfWinograd, convolution.is_half_winograd(self, weights))?;
         let wide = kernel_dtype(self.dtype())?;
         let (x, w) = (self.cast(wide)?, weights.to_array(self.dtype())?.cast(wide)?);
         let (before, after): (Vec<_>, Vec<_>) = convolution.pads.iter().copied().unzip();
-        let lists = [
-            &convolution.strides,
-            &before,
-            &after,
-            &convolution.kernel_dilations,
-            &convolution.input_dilations,
-        ];
+        let lists = [&convolution.strides, &before, &after, &convolution.dilations, &vec![1; spatial]];
         let lists = lists.iter().map(|list| ints(list)).collect::<Result<Vec<_>>>()?;
         assert!(lists.iter().all(|list| list.len() == spatial));
-        let ([strides, before, after, kernel, input], groups) =
-            (std::array::from_fn(|at| lists[at].as_ptr()), int(groups)?);
+        let [strides, before, after, kernel, input] = std::array::from_fn(|at| lists[at].as_ptr());
         build!([&x, &w] mlx_conv_general(
-            x.raw(), w.raw(), strides, spatial, before, spatial, after, spatial, kernel, spatial, input, spatial, groups, flip_kernel
+            x.raw(), w.raw(), strides, spatial, before, spatial, after, spatial, kernel, spatial, input, spatial, groups, false
         ))?
         .cast(self.dtype())
-    }
-
-    /// A transposed convolution as a plain one, of an input with its zeros filled in.
-    fn convolve_spread_out(&self, weights: &Self, convolution: &Convolution) -> Result<Self> {
-        let (mut x, mut weights) = (self.clone(), weights.clone());
-        for (axis, &step) in (1..).zip(&convolution.input_dilations) {
-            let spread = shape::splice(x.shape(), axis, &[x.shape()[axis] * step]);
-            x = x.insert_axis(axis + 1)?.pad_axis(axis + 1, (0, step - 1), 0)?.reshape(&spread)?.narrow(
-                axis,
-                0,
-                spread[axis] - step + 1,
-            )?;
-            weights = weights.flip(axis)?;
-        }
-        let input_dilations = vec![1; convolution.input_dilations.len()];
-        x.convolve(&weights, &Convolution { input_dilations, flip_kernel: false, ..convolution.clone() })
     }
 }

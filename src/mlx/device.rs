@@ -1,13 +1,17 @@
 //! Devices, their streams, and the settings that are made once for each.
 
 use std::cell::{Cell, OnceCell};
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_char, c_int};
 
 use super::call::check;
 use super::thread::on_thread;
 use super::{Array, sys};
 use crate::error::{Error, Result, ensure};
 use crate::ir::DType;
+
+unsafe extern "C" {
+    fn ort_mlx_configure(name: *const c_char, value: c_int);
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Device {
@@ -49,6 +53,11 @@ thread_local! {
 
 pub fn has_gpu() -> Result<bool> {
     on_thread(|| {
+        // Counting hides why Metal did not start. The allocator tells, and without it not even the CPU works.
+        super::active_memory().map_err(|error| match error {
+            Error::Mlx(cause) => Error::Invalid(format!("MLX cannot start: {cause}")),
+            other => other,
+        })?;
         let mut count = 0;
         // SAFETY: `count` outlives the call. CUDA without a driver fails here, which means no GPU.
         Ok(unsafe { sys::mlx_device_count(&mut count, sys::MLX_GPU) } == 0 && count > 0)
@@ -78,7 +87,7 @@ pub(super) fn streams() -> Vec<sys::mlx_stream> {
 /// Makes a device ready for its first session.
 pub fn open(device: Device) -> Result<DeviceInfo> {
     ensure!(
-        device == Device::Cpu || has_gpu()?,
+        has_gpu()? || device == Device::Cpu,
         "provider option device is \"gpu\", but MLX has no GPU here"
     );
     super::run(device, || INFOS.with(|infos| cached(&infos[device as usize], || describe(device))))
@@ -108,28 +117,17 @@ fn describe(device: Device) -> Result<DeviceInfo> {
     })
 }
 
-/// MLX reads `MLX_ENABLE_TF32` once, at its first float32 product, and has no call for it. So the
-/// variable is set around a first product, which also shows whether that worked.
+/// Turns TF32 off, unless the user has chosen. Returns whether a product is rounded to it.
 fn settle_tf32() -> Result<bool> {
-    const VARIABLE: &str = "MLX_ENABLE_TF32";
     const LOST_IN_TF32: f64 = 1.0 + 1.0 / 4096.0;
     const SIDE: i64 = 128;
-    let ours = std::env::var_os(VARIABLE).is_none();
-    if ours {
-        // SAFETY: this races only with a thread that reads the environment at this very moment, which
-        // cannot be excluded in someone else's process. It happens once, while a session is created.
-        unsafe { std::env::set_var(VARIABLE, "0") };
+    if std::env::var_os("MLX_ENABLE_TF32").is_none() {
+        // SAFETY: MLX copies the name.
+        unsafe { ort_mlx_configure(c"MLX_ENABLE_TF32".as_ptr(), 0) };
     }
-    let product = || {
-        let square = |value: f64| Array::full(&[SIDE, SIDE], value, DType::F32)?.contiguous();
-        square(LOST_IN_TF32)?.matmul(&square(1.0)?)?.to_host()
-    };
-    let product = product();
-    if ours {
-        // SAFETY: as above.
-        unsafe { std::env::remove_var(VARIABLE) };
-    }
-    Ok(product?.get(0).float() != LOST_IN_TF32 * SIDE as f64)
+    let square = |value: f64| Array::full(&[SIDE, SIDE], value, DType::F32)?.contiguous();
+    let product = square(LOST_IN_TF32)?.matmul(&square(1.0)?)?.to_host()?;
+    Ok(product.get(0).float() != LOST_IN_TF32 * SIDE as f64)
 }
 
 pub(super) fn select(device: Device) -> Result<()> {

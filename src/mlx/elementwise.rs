@@ -60,13 +60,35 @@ impl Array {
         not mlx_logical_not, bit_not mlx_bitwise_invert, is_nan mlx_isnan,
     }
 
-    // `div` is for floats. `div_truncating` and `remainder` kill the process on an integer divisor of 0.
+    // `div` is for floats. Integer division can kill the process on a divisor of 0 or -1.
     binary! {
         add mlx_add, sub mlx_subtract, mul mlx_multiply, div mlx_divide, pow mlx_power,
-        div_truncating mlx_floor_divide, remainder mlx_remainder, maximum mlx_maximum, minimum mlx_minimum,
+        div_flooring mlx_floor_divide, fusable_remainder mlx_remainder, maximum mlx_maximum, minimum mlx_minimum,
         eq mlx_equal, ne mlx_not_equal, lt mlx_less, le mlx_less_equal, gt mlx_greater, ge mlx_greater_equal,
         and mlx_logical_and, or mlx_logical_or, bit_and mlx_bitwise_and, bit_or mlx_bitwise_or,
         bit_xor mlx_bitwise_xor, shift_left mlx_left_shift, shift_right mlx_right_shift,
+    }
+
+    /// For integers.
+    pub fn div_truncating(&self, divisor: impl Operand) -> Result<Self> {
+        let divisor = divisor.to_array(self.dtype())?;
+        let floor = self.div_flooring(&divisor)?;
+        match self.dtype().is_signed_integer() {
+            true => floor.replace(&floor.lt(0)?.and(floor.mul(divisor)?.ne(self)?)?, floor.add(1)?),
+            false => Ok(floor),
+        }
+    }
+
+    /// It has the divisor's sign.
+    pub fn remainder(&self, divisor: impl Operand) -> Result<Self> {
+        let divisor = divisor.to_array(self.dtype())?;
+        if !self.dtype().is_float() {
+            return self.fusable_remainder(divisor);
+        }
+        // A fused kernel gets Metal's fast `fmod`, which can be off by a whole divisor. Packing is never fused.
+        let dims = shape::broadcast(self.shape(), divisor.shape())?;
+        let packed = |it: &Self| it.broadcast_to(&dims)?.contiguous();
+        packed(self)?.fusable_remainder(packed(&divisor)?)?.contiguous()
     }
 
     // In float64, MLX's own exp and all that is built on it have only float32's accuracy. Its pow is exact.

@@ -1,4 +1,4 @@
-//! What Metal refuses, or does slowly. It applies on every back end, so that tests on Linux trip it too.
+//! What Metal refuses, gets wrong or does slowly. It applies on every back end, so that tests on Linux trip it.
 //!
 //! Most of these refusals come only when Metal evaluates a graph that was built without complaint.
 
@@ -39,6 +39,22 @@ pub(super) fn require(primitive: Primitive, dtype: DType) -> Result<()> {
         true => Ok(()),
         false => Err(Error::Internal(format!("Metal has no {primitive:?} kernel for {dtype}"))),
     }
+}
+
+/// Arguments that Metal accepts and gets wrong. docs/metal.md lists the other faults, which no argument shows.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Fault {
+    /// Some convolutions ignore the padding after an axis, and read out of bounds.
+    TrailingPadding,
+    /// Winograd's transforms are stored in the input's type, and grow values up to 225 times.
+    HalfWinograd,
+    /// A biased product with one column steps through the bias by the wrong stride.
+    ColumnOfBiases,
+}
+
+/// Each fault has a way round, so meeting one is our fault.
+pub(super) fn avoid(fault: Fault, is_met: bool) -> Result<()> {
+    if is_met { Err(Error::Internal(format!("Metal would be wrong here: {fault:?}"))) } else { Ok(()) }
 }
 
 /// The limits that hold for any tensor on any device. Returns the number of elements.

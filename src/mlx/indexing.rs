@@ -1,9 +1,9 @@
 //! Gathers and scatters. MLX checks no index, so callers pass only indices that they know are in range.
 //! A negative one counts from the end.
 
-use super::call::{build, int};
+use super::call::{ArrayList, build, check, int};
 use super::guard::{self, Primitive};
-use super::{Array, Operand};
+use super::{Array, Operand, sys};
 use crate::error::{Result, ensure};
 use crate::ir::shape;
 
@@ -55,11 +55,24 @@ impl Array {
         let updates = updates.to_array(self.dtype())?.insert_axis(1)?;
         let (base, at, new) = (self.raw(), rows.raw(), updates.raw());
         match combine {
+            // Metal writes narrow elements through 32-bit atomics, counted from the start of the result. That is
+            // aligned in a new buffer, but not in the slice that MLX would reuse if nothing else held it.
+            Combine::Replace if self.dtype().bits() < 32 => {
+                build!([self] mlx_scatter_single(base, at, new, 0))?.holding(self)
+            }
             Combine::Replace => build!([self] mlx_scatter_single(base, at, new, 0)),
             Combine::Add => build!([self] mlx_scatter_add_single(base, at, new, 0)),
             Combine::Multiply => build!([self] mlx_scatter_prod_single(base, at, new, 0)),
             Combine::Max => build!([self] mlx_scatter_max_single(base, at, new, 0)),
             Combine::Min => build!([self] mlx_scatter_min_single(base, at, new, 0)),
         }
+    }
+
+    /// The same array, which keeps `other` alive until it is computed.
+    fn holding(&self, other: &Self) -> Result<Self> {
+        let (mut result, [own, held]) = (ArrayList::unset(), [self, other].map(|it| ArrayList::new([it])));
+        // SAFETY: all three lists outlive the call.
+        check(unsafe { sys::mlx_depends(&mut result.0, own.0, held.0) })?;
+        Ok(result.to_vec()?.remove(0))
     }
 }

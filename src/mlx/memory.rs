@@ -41,6 +41,19 @@ pub fn limit_spare_memory(bytes: usize) -> Result<usize> {
     Ok(earlier)
 }
 
+/// Sets it to what `limit` gives on the MLX thread, and returns that. MLX wires buffers until it is reached, and
+/// with `anew` first lets go of those that it has. Only Metal wires anything.
+pub fn limit_wired_memory(anew: bool, limit: impl FnOnce() -> usize + Send) -> Result<usize> {
+    super::thread::on_thread(|| {
+        let (bytes, mut earlier) = (limit(), 0);
+        for step in anew.then_some(0).into_iter().chain([bytes]) {
+            // SAFETY: the out-parameter outlives the call.
+            check(unsafe { sys::mlx_set_wired_limit(&mut earlier, step) })?;
+        }
+        Ok(bytes)
+    })
+}
+
 /// Waits for the buffers that finished work still holds, and gives all spare ones back to the system.
 pub fn release_spare_memory() -> Result<()> {
     super::thread::on_thread(|| {

@@ -46,7 +46,10 @@ pub use custom::{Kernel, Launch, Setting, THREADS, replace_launch_count, runs_cu
 pub use device::{Device, has_gpu, has_own_memory, open, recommended_memory};
 pub use elementwise::Operand;
 pub use indexing::Combine;
-pub use memory::{Layout, active_memory, limit_spare_memory, release_spare_memory, spare_memory, with_peak};
+pub use memory::{
+    Layout, active_memory, limit_spare_memory, limit_wired_memory, release_spare_memory, spare_memory,
+    with_peak,
+};
 pub use products::QuantizedMatrix;
 pub use tape::{Precomputed, Tape};
 pub use thread::{require_own_process, run, run_waiting};

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use super::call::{ArrayList, build, check, int};
 use super::device::{self, Backend, Device};
-use super::guard::{self, Primitive};
+use super::guard::{self, Fault, Primitive};
 use super::reduction::kernel_dtype;
 use super::{Array, Operand, sys};
 use crate::error::{Error, Result, ensure};
@@ -93,7 +93,8 @@ impl Array {
         let has_every_row = bias.shape() == result;
         let folds =
             self.rank() == 2 || has_every_row || bias.shape().iter().rev().skip(1).all(|&dim| dim == 1);
-        if !plain || !shape::broadcasts_to(bias.shape(), &result) || !folds {
+        let is_column = result.last() == Some(&1) && bias.size() > 1;
+        if !plain || !shape::broadcasts_to(bias.shape(), &result) || !folds || is_column {
             return self.matmul(other)?.add(bias);
         }
         if self.rank() > 2 {
@@ -101,6 +102,7 @@ impl Array {
             let bias = if has_every_row { bias.as_matrix(rows)? } else { bias.flatten()? };
             return self.as_matrix(rows)?.matmul_add(other, &bias)?.reshape(&result);
         }
+        guard::avoid(Fault::ColumnOfBiases, other.shape()[1] == 1 && bias.size() > 1)?;
         let wide = kernel_dtype(self.dtype())?;
         let [a, b, c] = [self, other, bias].map(|it| it.to_array(self.dtype())?.cast(wide));
         let (a, b, c) = (a?, b?, c?);

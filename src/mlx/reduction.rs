@@ -111,11 +111,14 @@ impl Array {
         identity: i64,
         scan: impl FnOnce(&Self, i32, sys::mlx_optional_dtype) -> Result<Self>,
     ) -> Result<Self> {
-        // On both GPUs a scan over one element of a view writes past its buffer.
         match self.shape()[axis] {
             0 | 1 if inclusive => Ok(self.clone()),
             0 | 1 => Self::full(self.shape(), identity, self.dtype()),
-            _ => self.widened(|x| scan(x, int(axis)?, sys::mlx_optional_dtype::default())),
+            _ => self.widened(|x| {
+                // Metal scans a view in place, where an exclusive scan overwrites what it has yet to read.
+                let x = if inclusive { x.clone() } else { x.contiguous()? };
+                scan(&x, int(axis)?, sys::mlx_optional_dtype::default())
+            }),
         }
     }
 

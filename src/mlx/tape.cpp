@@ -2,6 +2,7 @@
 // computed once. Each `Arrays` pointer is the `ctx` of an mlx_vector_array.
 #include <algorithm>
 #include <memory>
+#include <stdexcept>
 #include <string_view>
 #include <unordered_map>
 
@@ -24,6 +25,18 @@ enum class Kind { FromShapes, FromWeights, Varying };
 bool only_views(const array& it) {
   constexpr std::string_view kViews[] = {"Broadcast", "ExpandDims", "Slice", "Squeeze", "Transpose"};
   return std::find(std::begin(kViews), std::end(kViews), it.primitive().name()) != std::end(kViews);
+}
+
+// Metal binds 31 buffers, and the widest form of a fused kernel needs three besides its operands. It would refuse
+// more only while evaluating, and MLX's own limit on fusion miscounts.
+void require_bindable(const array& it) {
+  constexpr size_t kMostOperands = 28;
+  if (!std::string_view(it.primitive().name()).starts_with("Compiled")) return;
+  const auto is_pasted = [](const array& input) { return input.ndim() == 0 && input.status() == array::available; };
+  const size_t pasted = std::count_if(it.inputs().begin(), it.inputs().end(), is_pasted);
+  if (it.inputs().size() - pasted + it.outputs().size() > kMostOperands) {
+    throw std::length_error("a fused kernel needs more buffers than Metal has");
+  }
 }
 
 // What is too large to keep, within `allowance` bytes in all, counts as varying.
@@ -71,6 +84,7 @@ class Tape {
     }
     for (const array& it : order) {
       if (!is_step(it)) continue;
+      require_bindable(it);
       Step& step = steps_.emplace_back();
       step.primitive = it.primitive_ptr();
       for (const array& input : it.inputs()) step.inputs.push_back(places.at(input.id()));

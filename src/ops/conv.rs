@@ -2,7 +2,7 @@
 
 use super::activation::Activation;
 use super::overflow::marked;
-use super::window::{AutoPad, Axis, Window, sizes};
+use super::window::{Axis, Window};
 use super::{Op, microsoft, onnx};
 use crate::error::{Decline, Result, bail, ensure};
 use crate::ir::{Types, shape};
@@ -13,12 +13,11 @@ pub const SPATIAL_AXES: &str = "One to three spatial axes.";
 
 pub const OPS: &[Op] = &[
     onnx("Conv", 1..=22, |node| conv(node, None, None)).limits(SPATIAL_AXES),
-    onnx("ConvTranspose", 1..=22, conv_transpose).limits(SPATIAL_AXES),
     microsoft("FusedConv", fused_conv).limits(SPATIAL_AXES),
 ];
 
 /// The attributes of a convolution.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Conv {
     pub window: Window,
     pub groups: i64,
@@ -35,10 +34,9 @@ impl Conv {
         Ok(conv)
     }
 
-    /// Checks that channels-last `x` and `weights` go together, and returns their spatial dimensions.
-    pub fn spatial<'a>(&self, x: &'a Array, weights: &'a Array) -> Result<(&'a [i64], &'a [i64])> {
-        let ([_, input @ .., channels], [outputs, kernel @ .., per_group]) = (x.shape(), weights.shape())
-        else {
+    /// Checks that the shapes of a channels-last input and weights go together, and returns their spatial dimensions.
+    pub fn spatial<'a>(&self, x: &'a [i64], weights: &'a [i64]) -> Result<(&'a [i64], &'a [i64])> {
+        let ([_, input @ .., channels], [outputs, kernel @ .., per_group]) = (x, weights) else {
             bail!("the input and the weights must have rank 3 to 5");
         };
         ensure!(
@@ -58,7 +56,7 @@ impl Conv {
 
     /// `x` is `[N, spatial..., C]` and `weights` is `[M, kernel..., C / groups]`.
     pub fn apply(&self, x: &Array, weights: &Array, bias: Option<&Array>) -> Result<Array> {
-        let (input, kernel) = self.spatial(x, weights)?;
+        let (input, kernel) = self.spatial(x.shape(), weights.shape())?;
         let (mut axes, mut x) = (self.window.resolve(input, kernel)?, x.clone());
         for (index, axis) in (1..).zip(&mut axes) {
             let total = axis.pads.0 + axis.pads.1;
@@ -79,20 +77,9 @@ impl Conv {
                 "a kernel of {kernel:?} does not fit the padded input, whose spatial shape is {input:?}"
             );
             let list = |field: fn(&Axis) -> i64| axes.iter().map(field).collect();
-            let (strides, kernel_dilations, input_dilations) =
-                (list(|it| it.stride), list(|it| it.dilation), list(|_| 1));
+            let (strides, dilations) = (list(|it| it.stride), list(|it| it.dilation));
             let pads = axes.iter().map(|axis| axis.pads).collect();
-            x.convolve(
-                weights,
-                &Convolution {
-                    strides,
-                    pads,
-                    kernel_dilations,
-                    input_dilations,
-                    groups: self.groups,
-                    flip_kernel: false,
-                },
-            )?
+            x.convolve(weights, &Convolution { strides, pads, dilations, groups: self.groups })?
         };
         add_bias(y, bias)
     }
@@ -103,7 +90,7 @@ fn result_shape(x: &Array, weights: &Array, axes: &[Axis]) -> Vec<i64> {
         .concat()
 }
 
-fn add_bias(y: Array, bias: Option<&Array>) -> Result<Array> {
+pub fn add_bias(y: Array, bias: Option<&Array>) -> Result<Array> {
     let Some(bias) = bias else { return Ok(y) };
     shape::expect(bias.shape(), &y.shape()[y.rank() - 1..], "the bias")?;
     y.add(bias)
@@ -146,71 +133,4 @@ fn fused_conv(node: &mut Reader) -> Result<Lowering, Decline> {
     };
     let addend = node.optional_input(3, Types::FLOAT)?;
     conv(node, addend, activation)
-}
-
-/// `[C, M / groups, kernel...]` as `[M, kernel..., C / groups]`.
-fn transposed_filters(weights: &Array, groups: i64) -> Result<Array> {
-    let [channels, per_group, kernel @ ..] = weights.shape() else {
-        bail!("the weights have shape {:?}, expected rank 3 to 5", weights.shape())
-    };
-    ensure!(
-        channels % groups == 0,
-        "the weights have {channels} input channels, expected a multiple of the {groups} groups"
-    );
-    let grouped = weights.split_axis(0, &[groups, channels / groups])?.move_axis(1, weights.rank())?;
-    grouped.reshape(&[&[groups * per_group], kernel, &[channels / groups]].concat())?.contiguous()
-}
-
-fn conv_transpose(node: &mut Reader) -> Result<Lowering, Decline> {
-    let (conv, x) = (Conv::read(node, 1)?, node.input(0, Types::FLOAT)?);
-    let (groups, bias) = (conv.groups, node.optional_like(2, x)?);
-    let recipe = format!("transposed filters in {groups} groups");
-    let weights =
-        node.prepared(recipe, &[(1, Types::of(&[x.dtype]))], move |it| transposed_filters(&it[0], groups))?;
-    let (extras, wanted) = (sizes(node, "output_padding", 0)?, sizes(node, "output_shape", 0)?);
-    let lowering = Lowering::new(move |cx| {
-        let (x, weights) = (cx.channels_last(x)?, cx.array(weights)?);
-        let (input, kernel) = conv.spatial(&x, &weights)?;
-        let mut axes = conv.window.stated(input, kernel)?;
-        let wanted = &wanted[wanted.len().saturating_sub(axes.len())..];
-        for (index, axis) in axes.iter_mut().enumerate() {
-            let full = (axis.input - 1) * axis.stride + axis.reach() + extras.get(index).unwrap_or(&0);
-            let same = matches!(conv.window.auto_pad, AutoPad::SameUpper | AutoPad::SameLower)
-                .then_some((axis.input * axis.stride).min(full));
-            axis.output = wanted.get(index).copied().or(same).unwrap_or(full - axis.pads.0 - axis.pads.1);
-            if !wanted.is_empty() || same.is_some() {
-                axis.pads = conv.window.auto_pad.split((full - axis.output).max(0));
-            }
-        }
-        add_bias(spread(&x, &weights, &axes, groups)?, cx.optional(bias)?.as_ref()).map(Value::ChannelsLast)
-    });
-    Ok(lowering.heavy())
-}
-
-/// A transposed convolution whose axes have their output size and the amount cropped from the front.
-fn spread(x: &Array, weights: &Array, axes: &[Axis], groups: i64) -> Result<Array> {
-    let result = result_shape(x, weights, axes);
-    if shape::size(&result)? == 0 || x.is_empty() || weights.is_empty() {
-        return Array::zeros(&result, x.dtype());
-    }
-    // MLX is given the same padding at both ends, which every back end has a fast path for, and the
-    // result is then cut or extended to size.
-    let cropped = |axis: &Axis| {
-        let full = (axis.input - 1) * axis.stride + axis.reach();
-        axis.pads.0.min(full - axis.pads.0 - axis.output).clamp(0, axis.reach() - 1)
-    };
-    let list = |field: fn(&Axis) -> i64| axes.iter().map(field).collect();
-    let (strides, kernel_dilations, input_dilations) =
-        (list(|_| 1), list(|it| it.dilation), list(|it| it.stride));
-    let pads = axes.iter().map(|axis| axis.reach() - 1 - cropped(axis)).map(|pad| (pad, pad)).collect();
-    let y = x.convolve(
-        weights,
-        &Convolution { strides, pads, kernel_dilations, input_dilations, groups, flip_kernel: true },
-    )?;
-    let mut amounts = vec![(0, 0); y.rank()];
-    for (index, axis) in axes.iter().enumerate() {
-        let before = cropped(axis) - axis.pads.0;
-        amounts[index + 1] = (before, axis.output - y.shape()[index + 1] - before);
-    }
-    y.pad(&amounts, 0)
 }

@@ -41,7 +41,7 @@ fn non_zero(node: &mut Reader) -> Result<Lowering, Decline> {
         let per_axis =
             |values: &[i64]| Array::vector(DType::I32, values.iter().map(|&it| it.max(1)))?.insert_axis(1);
         positions
-            .div_truncating(per_axis(&shape::strides(x.shape()))?)?
+            .div_flooring(per_axis(&shape::strides(x.shape()))?)?
             .remainder(per_axis(x.shape())?)?
             .cast(DType::I64)
     });

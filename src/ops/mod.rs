@@ -7,6 +7,7 @@ mod attention;
 mod cast;
 mod control;
 mod conv;
+mod conv_transpose;
 mod detection;
 mod encoder;
 mod experts;
@@ -59,6 +60,7 @@ const FAMILIES: &[&[Op]] = &[
     cast::OPS,
     control::OPS,
     conv::OPS,
+    conv_transpose::OPS,
     detection::OPS,
     encoder::OPS,
     experts::OPS,

@@ -139,7 +139,7 @@ fn peak_indices(x: &Array, peaks: &Array, axes: &[Axis], column_major: bool) -> 
     if column_major && area > 0 {
         let (mut rest, mut turned) = (place, Array::scalar(0, DType::I32)?);
         for &dim in dims.iter().rev() {
-            (turned, rest) = (turned.mul(dim)?.add(rest.remainder(dim)?)?, rest.div_truncating(dim)?);
+            (turned, rest) = (turned.mul(dim)?.add(rest.remainder(dim)?)?, rest.div_flooring(dim)?);
         }
         place = turned;
     }

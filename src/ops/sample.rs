@@ -193,7 +193,7 @@ fn deform_conv(node: &mut Reader) -> Result<Lowering, Decline> {
     ensure!(offset_groups > 0, "offset_group is {offset_groups}, expected 1 or more");
     let lowering = Lowering::new(move |cx| {
         let (x, weights) = (cx.channels_last(x)?, cx.channels_last(weights)?);
-        let (input, kernel) = conv.spatial(&x, &weights)?;
+        let (input, kernel) = conv.spatial(x.shape(), weights.shape())?;
         let axes = conv.window.resolve(input, kernel)?;
         let output: Vec<_> = axes.iter().map(|axis| axis.output).collect();
         let (batch, channels, filters) = (x.shape()[0], x.shape()[x.rank() - 1], weights.shape()[0]);

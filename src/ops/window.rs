@@ -9,7 +9,7 @@ use crate::mlx::{Array, Operand, guard};
 /// Up to here a window is combined from one slice for each offset, which MLX fuses into one kernel.
 const LONGEST_SLICED_KERNEL: i64 = 8;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum AutoPad {
     Explicit,
     Valid,
@@ -26,7 +26,7 @@ impl AutoPad {
 }
 
 /// As a node's attributes give it. An empty list stands for the default.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Window {
     pub kernel: Vec<i64>,
     strides: Vec<i64>,

@@ -45,6 +45,7 @@ def findings(wheel: Path, package: Path) -> dict[str, bool]:
         "it exports its entry points": exported >= EXPORTS,
         # zig's linker ignores rustc's list of exports, so the exact set is checked on Linux only.
         "it exports nothing of mlx-c": not any(name.lstrip("_").startswith("mlx_") for name in exported),
+        "it has the checks of `doctor --full`": (package / "tests/cases/metal_cases.py").is_file(),
         "the Metal kernels lie beside MLX": (runtime / "mlx.metallib").is_file(),
         "MLX's and mlx-c's licences are there": len(list(runtime.glob("licenses/mlx*LICENSE"))) == 2,
     }

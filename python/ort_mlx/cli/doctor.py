@@ -1,12 +1,18 @@
 """Print versions and the device, and test every op family and kernel on it, for a bug report."""
 
 import argparse
+import functools
+import importlib
 import multiprocessing
 import os
 import platform
 import re
+import sys
+import textwrap
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -21,10 +27,19 @@ from .self_tests import FAMILIES, KERNELS, SIGNATURE
 
 _TOLERANCE = 1e-4
 _PASSED, _SKIPPED = "ok", "skipped: "
+_NO_REFERENCE = f"{_SKIPPED}this ONNX Runtime has no CPU kernel to compare with"
 _RUNTIME_IS_TOO_OLD = "needs ONNX Runtime"
+_LONGEST_CAUSE = 700
+# The build copies these from the repository's tests.
+_SHIPPED = Path(__file__).parent.parent / "tests"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--full",
+        action="store_true",
+        help="also seeded nodes, reported faults and Metal's; takes a few minutes",
+    )
     model.add_provider_options(parser)
 
 
@@ -47,6 +62,10 @@ def _build(body: str) -> bytes:
     return bytes(attach(onnx.parser.parse_model(text)).SerializeToString())
 
 
+def _failure(error: Exception) -> str:
+    return f"FAILED: {textwrap.shorten(str(error), _LONGEST_CAUSE) or type(error).__name__}"
+
+
 def _test(body: str, options: dict[str, str]) -> str:
     """Built directly, compiled and replayed."""
     ort.set_default_logger_severity(4)
@@ -54,7 +73,7 @@ def _test(body: str, options: dict[str, str]) -> str:
     try:
         reference = model.on_cpu(built, optimize_fully=False)
     except Exception:  # noqa: BLE001
-        return f"{_SKIPPED}this ONNX Runtime has no CPU kernel to compare with"
+        return _NO_REFERENCE
     feed = {it.name: rng.uniform(-1, 1, it.shape).astype("f4") for it in reference.get_inputs()}
     want = reference.run(None, feed)
     try:
@@ -62,7 +81,7 @@ def _test(body: str, options: dict[str, str]) -> str:
             session = model.on_mlx(built, options, optimize_fully=False)
             share = max(model.difference(session.run(None, feed), want) for _ in range(3))
     except Exception as error:  # noqa: BLE001
-        return f"FAILED: {' '.join(str(error).split())}"
+        return _failure(error)
     declined = report.placement_from(events).declined
     skipped = [_SKIPPED + it.reason for it in declined if _RUNTIME_IS_TOO_OLD in it.reason]
     problems = [] if skipped else [f"{it.label} is declined: {it.reason}" for it in declined]
@@ -71,9 +90,31 @@ def _test(body: str, options: dict[str, str]) -> str:
     return f"FAILED: {'; '.join(problems)}" if problems else [*skipped, _PASSED][0]
 
 
-def _test_all(options: dict[str, str]) -> dict[str, str]:
+def _shipped_tests() -> Any:
+    if not _SHIPPED.is_dir():
+        raise FileNotFoundError(f"--full needs an installed wheel, and {_SHIPPED} does not exist")
+    sys.path[:0] = [it for it in (str(_SHIPPED), str(_SHIPPED / "cases")) if it not in sys.path]
+    return importlib.import_module("shipped")
+
+
+def _test_shipped(name: str, options: dict[str, str]) -> str:
+    ort.set_default_logger_severity(4)
+    tests = _shipped_tests()
+    try:
+        tests.CHECKS[name](**options)
+    except tests.NoReference:
+        return _NO_REFERENCE
+    except Exception as error:  # noqa: BLE001
+        return _failure(error)
+    return _PASSED
+
+
+def _test_all(options: dict[str, str], full: bool) -> dict[str, str]:
     """In a child process, so that a crash is one more result."""
-    tests = FAMILIES | {f"kernel {name}": body for name, body in KERNELS.items()}
+    bodies = FAMILIES | {f"kernel {name}": body for name, body in KERNELS.items()}
+    tests = {name: functools.partial(_test, body) for name, body in bodies.items()}
+    if full:
+        tests |= {name: functools.partial(_test_shipped, name) for name in _shipped_tests().CHECKS}
     results: dict[str, str] = {}
     with progress("self-tests", len(tests)) as bar:
         while left := [name for name in tests if name not in results]:
@@ -81,7 +122,7 @@ def _test_all(options: dict[str, str]) -> dict[str, str]:
                 for name in left:
                     bar.update()
                     try:
-                        results[name] = child.submit(_test, tests[name], options).result()
+                        results[name] = child.submit(tests[name], options).result()
                     except BrokenProcessPool:
                         results[name] = "FAILED: the process died"
                         break
@@ -99,7 +140,7 @@ def run(args: argparse.Namespace) -> Result:
         "memory budget": f"{process_memory()['budget'] / 2**30:.1f} GiB",
         **{key: value for key, value in os.environ.items() if key.startswith("MLX_")},
     }
-    results = _test_all(dict(args.option))
+    results = _test_all(dict(args.option), args.full)
     others = [(name, it) for name, it in results.items() if it != _PASSED]
     passed = f"{len(results) - len(others)} of {len(results)} passed"
     text = f"```\n{table([*facts.items(), ('self-tests', passed), *others])}\n```"

@@ -84,9 +84,12 @@ def _download(repo: str, file: str) -> str:
     return path
 
 
-def settings(optimize_fully: bool = True) -> ort.SessionOptions:
+def settings(optimize_fully: bool = True, as_reference: bool = False) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = 4
+    if as_reference:
+        # The CPU provider's kernels for the M4's matrix unit have given wrong convolutions.
+        options.add_session_config_entry("mlas.disable_kleidiai", "1")
     if not optimize_fully:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     return options
@@ -97,7 +100,7 @@ def on_mlx(model: str | bytes, options: dict[str, str], optimize_fully: bool = T
 
 
 def on_cpu(model: str | bytes, optimize_fully: bool = True) -> ort.InferenceSession:
-    return ort.InferenceSession(model, settings(optimize_fully), providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(model, settings(optimize_fully, as_reference=True), ["CPUExecutionProvider"])
 
 
 def _dtype(declared: Any) -> np.dtype[Any]:

@@ -52,7 +52,7 @@ class Model:
             self.source = loaded.SerializeToString()
 
     def _settings(self, optimize_fully: bool) -> ort.SessionOptions:
-        settings = model.settings(optimize_fully)
+        settings = model.settings(optimize_fully, as_reference=True)
         # Its optimizer makes such nodes of DequantizeLinear and MatMul.
         settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
         if isinstance(self.source, bytes):

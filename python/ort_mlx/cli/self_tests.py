@@ -20,7 +20,8 @@ FAMILIES = {
     "control": """n = Constant <value_int = 3> ()
         y = Loop(n, "", m) <body = b (int64 turn, bool go, float[64,64] v)
         => (bool on, float[64,64] w) { on = Identity(go) w = Cos(v) }>""",
-    "conv": "a = Conv <pads = [1, 0, 1, 2]> (x, k) y = ConvTranspose <strides = [2, 3]> (a, k)",
+    "conv": "y = Conv <pads = [1, 0, 1, 2]> (x, k)",
+    "conv_transpose": "y = ConvTranspose <strides = [2, 3]> (x, k)",
     "detection": """boxes = Reshape(x, i[1, 96, 4]) all = Reshape(x, i[1, 4, 96])
         y = NonMaxSuppression(boxes, all, i[9], f[0.4])""",
     "encoder": "g = ReduceMax <keepdims = 0> (m, i[0]) y = com.microsoft.SkipLayerNormalization(t, t, g, g)",

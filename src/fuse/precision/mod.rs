@@ -107,7 +107,9 @@ impl Pass<'_> {
         }
         if kind(&node) == Kind::Measure {
             node.inputs[0] = node.input(0).map(|it| self.as_made(it));
-        } else if node.reads().any(|it| self.provisional.contains(&it)) {
+        } else if overflow::is_grouped_in_float16(self.graph, &node)
+            || node.reads().any(|it| self.provisional.contains(&it))
+        {
             node.provisional = moves(&node);
             self.note_provisional_results(&node);
         }

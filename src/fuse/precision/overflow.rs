@@ -17,9 +17,15 @@ pub(super) fn node(name: &str, op: &str, input: ValueId, output: Option<ValueId>
     Node { outputs: output.into_iter().map(Some).collect(), provisional: true, ..node }
 }
 
+/// Its cache keeps it from being provisional, but its result can overflow as if it were.
+pub(super) fn is_grouped_in_float16(graph: &Graph, node: &Node) -> bool {
+    node.op == "GroupQueryAttention"
+        && node.input(0).is_some_and(|it| graph.values[it].dtype() == Some(DType::F16))
+}
+
 /// Must be the last rewrite, since nothing reads what it adds.
 pub fn watch(graph: &mut Graph) {
-    if !graph.nodes.iter().any(|node| node.provisional) {
+    if !graph.nodes.iter().any(|node| node.provisional || is_grouped_in_float16(graph, node)) {
         return;
     }
     let (suspects, mut watched) = follow_suspects(graph);
@@ -65,7 +71,7 @@ fn bounding_constants(product: &Node, normalizers: &HashMap<ValueId, [ValueId; 2
 fn follow_suspects(graph: &Graph) -> (Vec<bool>, Vec<bool>) {
     let (mut suspects, mut hidden) = (vec![false; graph.values.len()], vec![false; graph.values.len()]);
     for node in &graph.nodes {
-        let mut spreads = node.provisional;
+        let mut spreads = node.provisional || is_grouped_in_float16(graph, node);
         if node.reads().any(|it| suspects[it]) {
             let parsed = ops::parse(graph, node).ok();
             let passes = parsed.as_ref().is_some_and(|parsed| passes_nan_on(graph, node, parsed));

@@ -142,7 +142,13 @@ impl Grouped {
         if let Some(quantized) = &self.quantized {
             cached = quantized.decode(cx, cached, &queries)?;
         }
-        let y = self.attend(cx, &step.growth, queries, cached)?;
+        // Metal keeps partial sums over many keys in float16, so they may be what overflowed.
+        let y = match cx.is_repeat {
+            true => queries.widened(|q| {
+                self.attend(cx, &step.growth, q.clone(), [cached[0].widen()?, cached[1].widen()?])
+            }),
+            false => self.attend(cx, &step.growth, queries, cached),
+        }?;
         Ok([merge_heads(&y)?.into(), present_keys, present_values])
     }
 

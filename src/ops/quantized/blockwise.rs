@@ -152,7 +152,7 @@ fn through_floats(node: &mut Reader, layout: BlockLayout, x: In) -> Result<Produ
             Some(given) => {
                 cx.up_to(given, "g_idx", layout.blocks() - 1)?.flatten()?.narrow(0, 0, layout.columns)?
             }
-            None => Array::iota(layout.columns, I32)?.div_truncating(layout.block)?,
+            None => Array::iota(layout.columns, I32)?.div_flooring(layout.block)?,
         };
         let integers =
             unpack(&layout.bytes(&cx.array(weights)?)?, layout.bits, U8)?.narrow(1, 0, layout.columns)?;

@@ -56,8 +56,7 @@ impl Granularity {
             &shape::splice(dims, axis, &[shape::ceil_div(dims[axis], self.block)]),
             what,
         )?;
-        parameter
-            .take(&Array::iota(dims[axis], I32)?.div_truncating(self.block.min(dims[axis].max(1)))?, axis)
+        parameter.take(&Array::iota(dims[axis], I32)?.div_flooring(self.block.min(dims[axis].max(1)))?, axis)
     }
 }
 

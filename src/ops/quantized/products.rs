@@ -185,7 +185,7 @@ pub fn gemm(node: &mut Reader) -> Result<Lowering, Decline> {
 fn convolve(cx: &Context, conv: &Conv, x: Factor, filters: Factor) -> Result<Array> {
     let x = x.centre(cx, &cx.channels_last(x.integers)?, |zero| zero.reshape(&[]))?;
     let filters = filters.centre(cx, &cx.array(filters.integers)?, |zero| zero.along(0, x.rank()))?;
-    let (last, cells) = (x.rank() - 1, shape::size(conv.spatial(&x, &filters)?.1)?);
+    let (last, cells) = (x.rank() - 1, shape::size(conv.spatial(x.shape(), filters.shape())?.1)?);
     let per_group = filters.shape()[last];
     in_pieces(per_group, (EXACT_TERMS / cells.max(1)).max(1), |start, count| {
         let channels = x.split_axis(last, &[conv.groups, per_group])?.narrow(last + 1, start, count)?;
