@@ -1,5 +1,6 @@
 """The checking tools of tests/tools, each in its own process, and the cases of tests/cases."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +48,8 @@ def run_tool(name, *arguments):
 
 
 def test_the_standards_node_tests():
-    run_tool("conformance.py", "--min-pass", "1280", "--list", "wrong", "--list", "error", "--list", "crash")
+    listed = ["--list=wrong", "--list=error", "--list=crash"]
+    run_tool("conformance.py", "--min-pass=1280", f"--jobs={(os.cpu_count() + 1) // 2}", *listed)
 
 
 def test_threads_memory_bad_input_and_teardown():
