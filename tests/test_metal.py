@@ -10,6 +10,7 @@ import numpy as np
 import ort_mlx
 import pytest
 from harness import assert_same, normal, on_cpu, on_mlx, primitives
+from onnx import helper
 from ort_mlx.cli import report
 
 
@@ -21,6 +22,13 @@ def counted(case, **options):
 def test_one_head_of_few_queries_is_packed():
     # The other is the output.
     assert counted(cases.case_one_head_stored_sequence_first)["Contiguous"] == 2
+
+
+def test_the_sinks_of_a_smooth_softmax_are_packed():
+    model, [feed] = cases.case_half_partial_sums()
+    plain = primitives(on_mlx(model), feed)[-1]["Contiguous"]
+    model.graph.node[0].attribute.append(helper.make_attribute("smooth_softmax", 1))
+    assert primitives(on_mlx(model), feed)[-1]["Contiguous"] == plain + 1
 
 
 def test_an_exclusive_scan_reads_a_packed_array():

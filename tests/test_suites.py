@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import CORPUS
+from harness import CORPUS, RUNTIME
 from shipped import CASES
 
 TOOLS = Path(__file__).parent / "tools"
@@ -49,7 +49,9 @@ def run_tool(name, *arguments):
 
 def test_the_standards_node_tests():
     listed = ["--list=wrong", "--list=error", "--list=crash"]
-    run_tool("conformance.py", "--min-pass=1280", f"--jobs={(os.cpu_count() + 1) // 2}", *listed)
+    # Older releases of onnx and ONNX Runtime have and pass fewer tests.
+    least = 1526 if RUNTIME >= (1, 32) else 1280
+    run_tool("conformance.py", f"--min-pass={least}", f"--jobs={(os.cpu_count() + 1) // 2}", *listed)
 
 
 def test_threads_memory_bad_input_and_teardown():

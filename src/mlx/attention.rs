@@ -124,7 +124,8 @@ impl Array {
             Mask::Causal => (c"causal", None),
             Mask::Additive(mask) => (c"array", Some(mask.to_mask_in(wide)?)),
         };
-        let sinks = sinks.map(|sinks| sinks.reshape(&self.shape()[1..2])?.cast(wide)).transpose()?;
+        // CUDA reads broadcast sinks as if they were packed.
+        let sinks = sinks.map(|it| it.reshape(&self.shape()[1..2])?.cast(wide)?.contiguous()).transpose()?;
         let (mask, sinks) = (Self::raw_or_unset(mask.as_ref()), Self::raw_or_unset(sinks.as_ref()));
         build!([&q, &k, &v] mlx_fast_scaled_dot_product_attention(q.raw(), k.raw(), v.raw(), scale as f32, mode.as_ptr(), mask, sinks, false))?
             .narrow(3, 0, value_head)?
