@@ -71,14 +71,14 @@ inline void store_up_to_four(device T* to, thread A* from, int count) {
   }
 }
 
-// The sums, rounded to T.
+// Four sums, rounded to T, that lie a threadgroup apart from `at` on. Past the width they are 0.
 template <typename T, typename L, typename R>
-inline void add_up_to_four(const device L* left, const device R* right, thread float* to, int count) {
-  float others[4];
-  load_up_to_four(left, to, count);
-  load_up_to_four(right, others, count);
+inline void add_four_spaced(const device L* left, const device R* right, thread float* to, int at, int width) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) to[i] = float(T(to[i] + others[i]));
+  for (int i = 0; i < 4; ++i) {
+    const int place = at + i * THREADS;
+    to[i] = place < width ? float(T(float(left[place]) + float(right[place]))) : 0.0f;
+  }
 }
 
 }  // namespace ort_mlx

@@ -32,10 +32,10 @@ impl Residual {
         let [x, skip] = &self.addends;
         let settings = &[
             ("T", Setting::Type(self.gain.dtype())),
-            // The text does not name these three. They tell the variants apart.
+            ("RESULT", Setting::Type(self.result)),
+            // The text does not name these two. They tell the variants apart.
             ("LEFT", Setting::Type(x.dtype())),
             ("RIGHT", Setting::Type(skip.dtype())),
-            ("RESULT", Setting::Type(self.result)),
             ("CENTRED", Setting::Bool(self.centred)),
             ("SHIFTED", Setting::Bool(self.shift.is_some())),
             ("CARRIES_SUM", Setting::Bool(self.carries_sum)),
