@@ -50,6 +50,8 @@ pub(super) enum Fault {
     HalfWinograd,
     /// A biased product with one column steps through the bias by the wrong stride.
     ColumnOfBiases,
+    /// A plain sum accumulates in the input's type.
+    HalfSum,
 }
 
 /// Each fault has a way round, so meeting one is our fault.

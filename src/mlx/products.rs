@@ -186,8 +186,11 @@ impl Array {
                 dtype,
             );
         }
-        // With one operand it is a plain sum, which MLX would accumulate in half precision.
-        let wide = if operands.len() == 1 { dtype.widened() } else { kernel_dtype(dtype)? };
+        // What is no matrix product becomes a plain sum, which MLX would accumulate in half precision.
+        let is_product = sums_only_in_a_product(&equation.to_string_lossy());
+        let wide = if is_product { dtype } else { dtype.widened() };
+        guard::avoid(Fault::HalfSum, !is_product && wide != wide.widened())?;
+        let wide = kernel_dtype(wide)?;
         let list = ArrayList::new(
             &operands.iter().map(|it| it.to_array(dtype)?.cast(wide)).collect::<Result<Vec<_>>>()?,
         );
@@ -201,5 +204,32 @@ impl Array {
         }
         let cpu = device::target(Device::Cpu)?.stream;
         self.widened(|x| build!(on cpu, &[x], mlx_linalg_det(x.raw())))
+    }
+}
+
+/// Whether an equation has two terms, and sums over nothing but the letters that they share.
+fn sums_only_in_a_product(equation: &str) -> bool {
+    let (terms, result) = equation.split_once("->").map_or((equation, None), |it| (it.0, Some(it.1)));
+    let [left, right] = terms.split(',').collect::<Vec<_>>()[..] else { return false };
+    let is_kept = |label| match result {
+        Some(result) => result.contains(label),
+        None => label == '.' || terms.matches(label).count() == 1,
+    };
+    let is_shared = |label| label != '.' && left.contains(label) && right.contains(label);
+    left.chars().chain(right.chars()).all(|label| is_shared(label) || is_kept(label))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::sums_only_in_a_product;
+
+    #[test]
+    fn an_einsum_stays_in_half_precision_only_as_a_product() {
+        for equation in ["bij,jk->bik", "...ij,...jk->...ik", "ij,jk", "...i,i", "i,j->ij"] {
+            assert!(sums_only_in_a_product(equation), "{equation}");
+        }
+        for equation in ["ij->i", "ijk,j->j", "...i,...i->", "ii,j", "ij,jk,kl->il"] {
+            assert!(!sums_only_in_a_product(equation), "{equation}");
+        }
     }
 }

@@ -55,6 +55,11 @@ def case_column_of_biases() -> Case:
     return one_feed(body, {"a": draw(4, 2), "d": draw(4, 3)}, b=draw(2, 1))
 
 
+def case_einsum_that_sums_outside_its_product() -> Case:
+    feed = {"a": np.full((8, 2, 64), 4.5, "f2"), "b": np.ones(2, "f2")}
+    return one_feed('y = Einsum <equation = "ijk,j->j"> (a, b)', feed)
+
+
 def case_one_head_stored_sequence_first() -> Case:
     draw = Draw(0)
     feed = {"x": draw(2, 2, 1, 64, std=3), "k": draw(2, 1, 1024, 64), "v": draw(2, 1, 1024, 64)}
@@ -164,6 +169,13 @@ def case_fourier_at_its_thread_limit() -> Case:
     transforms = " ".join(f"f{name} = DFT({name})" for name in feed)
     powers = "all = Concat <axis = 1> (fx2187, fx4000, fx4050) p = ReduceSumSquare(all, parts)"
     return one_feed(f"{transforms} {powers} y = Round(p)", feed, parts=i64([2]))
+
+
+def case_wide_sums_at_their_thread_limit() -> Case:
+    body = """a = ReduceSum <keepdims = 0> (rows, one) b = ReduceSum <keepdims = 0> (columns, zero)
+        y = Concat <axis = 0> (a, b)"""
+    feed = {"rows": np.arange(8192).reshape(2, -1), "columns": np.arange(31 * 1024).reshape(-1, 31)}
+    return one_feed(body, feed, zero=i64([0]), one=i64([1]))
 
 
 def case_thin_product_of_a_broadcast_row() -> Case:
