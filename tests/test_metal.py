@@ -52,12 +52,13 @@ def test_a_fused_kernel_of_too_many_buffers_is_not_launched(capfd):
     assert capfd.readouterr().err.count("more buffers than Metal has") == 1
 
 
-def test_a_transposed_convolution_is_not_unfolded():
-    """No back end is asked to fill an input with zeros, so all convolve 100 positions and not 25,000."""
-    model, [feed] = cases.case_unfolded_transposed_convolution()
+def test_a_transposed_convolution_runs_in_phases():
+    """Its five taps are held as two for each of four phases."""
+    body, x, w = "y = ConvTranspose <strides = [4]> (x, w)", normal(1, 256, 9), normal(256, 64, 5)
+    model, [feed] = cases.one_feed(body, {"x": x}, w=w)
     session = on_mlx(model)
-    session.run(None, feed)
-    assert ort_mlx.memory()[-1]["working_peak"] < 64 * 2**20
+    assert_same(session.run(None, feed), on_cpu(model).run(None, feed))
+    assert ort_mlx.memory()[-1]["weights"] == w.nbytes // 5 * 8
 
 
 def half_calls(model, feed, capfd):
