@@ -16,12 +16,16 @@ pub const OPS: &[Op] = &[onnx("ConvTranspose", 1..=22, conv_transpose).limits(SP
 
 fn conv_transpose(node: &mut Reader) -> Result<Lowering, Decline> {
     let (conv, x) = (Conv::read(node, 1)?, node.input(0, Types::FLOAT)?);
-    let (weights, bias, own) = (node.shape_input(1)?, node.optional_like(2, x)?, conv.clone());
+    let (weights, bias, own) = ([(1, Types::of(&[x.dtype]))], node.optional_like(2, x)?, conv.clone());
+    // Reading the weights' own shape on each run would keep them in memory beside the filters.
+    let outline = node.prepared("no rows of this shape", &weights, |it| {
+        Array::zeros(&[&[0], it[0].shape()].concat(), it[0].dtype())
+    })?;
     let recipe = format!("phases of {conv:?}");
-    let filters = node.prepared(recipe, &[(1, Types::of(&[x.dtype]))], move |it| in_phases(&it[0], &own))?;
+    let filters = node.prepared(recipe, &weights, move |it| in_phases(&it[0], &own))?;
     let (extras, wanted) = (sizes(node, "output_padding", 0)?, sizes(node, "output_shape", 0)?);
     let lowering = Lowering::new(move |cx| {
-        let (x, plain) = (cx.channels_last(x)?, plain_shape(&cx.shape(weights), conv.groups)?);
+        let (x, plain) = (cx.channels_last(x)?, plain_shape(&cx.shape(outline)[1..], conv.groups)?);
         let (input, kernel) = conv.spatial(x.shape(), &plain)?;
         let mut axes = conv.window.stated(input, kernel)?;
         let wanted = &wanted[wanted.len().saturating_sub(axes.len())..];
