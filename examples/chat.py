@@ -1,8 +1,6 @@
-"""Chat with a language model on MLX through onnxruntime-genai, printing each word as it comes."""
+"""Chat with a language model on MLX, printing each word as it comes."""
 
 import argparse
-import itertools
-import json
 import os
 import subprocess
 import sys
@@ -13,7 +11,6 @@ from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime_genai as og
 import ort_mlx
 
 BUILT_MODELS = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "ort-mlx"
@@ -52,33 +49,6 @@ def genai_folder(model: str) -> Path:
         return Path(scratch, "model").rename(built)
 
 
-class Conversation:
-    def __init__(self, model: og.Model, max_length: int) -> None:
-        self.tokenizer, self.messages, self.max_length = og.Tokenizer(model), [], max_length
-        settings = og.GeneratorParams(model)
-        settings.set_search_options(max_length=max_length)
-        self.generator = og.Generator(model, settings)
-
-    def reply(self, question: str, most_tokens: int) -> Iterator[str]:
-        self.messages.append({"role": "user", "content": question})
-        prompt = self.tokenizer.encode(self.tokenizer.apply_chat_template(json.dumps(self.messages)))
-        if len(prompt) >= self.max_length:
-            sys.exit(f"The conversation has {len(prompt)} tokens; raise --max-length from {self.max_length}.")
-        # The cache keeps what the earlier turns have in common with this prompt.
-        if self.generator.token_count():
-            pairs = zip(self.generator.get_sequence(0)[:-1], prompt[:-1])
-            self.generator.rewind_to(len(list(itertools.takewhile(lambda it: it[0] == it[1], pairs))))
-        self.generator.append_tokens(prompt[self.generator.token_count() :])
-        stream, answer = self.tokenizer.create_stream(), {"role": "assistant", "content": ""}
-        self.messages.append(answer)
-        for _ in range(most_tokens):
-            self.generator.generate_next_token()
-            if self.generator.is_done():
-                return
-            answer["content"] += (text := stream.decode(self.generator.get_next_tokens()[0]))
-            yield text
-
-
 def typed_questions() -> Iterator[str]:
     try:
         while question := input("> "):
@@ -99,13 +69,18 @@ def main() -> None:
     parser.add_argument("--max-answer", type=int, default=512, help="tokens in one answer")
     args = parser.parse_args()
 
-    conversation = Conversation(ort_mlx.genai_model(genai_folder(args.model)), args.max_length)
+    model, messages = ort_mlx.load_model(genai_folder(args.model)), []
     for question in args.questions or typed_questions():
-        times = []
-        for text in conversation.reply(question, args.max_answer):
-            print(text, end="", flush=True)
-            times.append(time.perf_counter())
+        messages.append({"role": "user", "content": question})
+        reply, times = ort_mlx.generate(model, messages, max_tokens=args.max_answer), []
+        if (room := args.max_length - reply.prompt_tokens) <= 0:
+            sys.exit(f"The conversation has {reply.prompt_tokens} tokens, too many for --max-length.")
+        with reply:
+            for _, token in zip(range(room), reply):
+                print(token.text, end="", flush=True)
+                times.append(time.perf_counter())
         print(flush=True)
+        messages.append({"role": "assistant", "content": reply.text()})
         if len(times) > 1:
             speed = (len(times) - 1) / (times[-1] - times[0])
             print(f"({speed:.1f} tokens a second on {ort_mlx.get_device()})", file=sys.stderr)

@@ -26,6 +26,11 @@ pub enum Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    /// Without the nodes that it is said to be at.
+    pub fn cause(&self) -> &Self {
+        if let Self::AtNode { cause, .. } = self { cause.cause() } else { self }
+    }
+
     pub fn at(self, node: &str) -> Self {
         match self {
             Self::Overflow => self,

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use crate::error::{Result, bail};
 use crate::ir::{DType, Graph, Node};
-use crate::mlx::Device;
+use crate::mlx::{self, Device};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Compile {
@@ -72,6 +72,10 @@ impl Options {
             }
         }
         Ok(options)
+    }
+
+    pub fn device(&self) -> Result<Device> {
+        self.device.map_or_else(|| Ok(if mlx::has_gpu()? { Device::Gpu } else { Device::Cpu }), Ok)
     }
 
     /// A node without a name goes by its first output's, as in messages.

@@ -13,6 +13,7 @@ import ort_mlx
 import pytest
 from harness import assert_same
 from ort_mlx.cli import report
+from small_decoders import load
 
 pytestmark = pytest.mark.full
 
@@ -102,13 +103,13 @@ def on_mlx_alone(folder):
     return model
 
 
-def logits_of(model):
+def logits_of(model, text=TOKENS):
     import onnxruntime_genai as og
 
     settings = og.GeneratorParams(model)
     settings.set_search_options(max_length=64)
     generator, logits = og.Generator(model, settings), []
-    for tokens in [TOKENS[:PROMPT], *([it] for it in TOKENS[PROMPT:])]:
+    for tokens in [text[:PROMPT], *([it] for it in text[PROMPT:])]:
         generator.append_tokens(tokens)
         logits.append(generator.get_logits().ravel().copy())
     return np.array(logits)
@@ -125,6 +126,16 @@ def assert_near(got, want, provider, precision):
     assert_same([got], [want], TOLERANCES[computed_in(provider, precision)])
 
 
+def assert_generates(folder, reference, provider, precision):
+    """In a batch with a shorter text, and then alone from its rewound cache."""
+    model, settings = load(folder, prefill_piece=10), {"max_tokens": 8, "end_tokens": [], "logits": True}
+    _other = ort_mlx.generate(model, TOKENS[:3], max_tokens=4, end_tokens=[])
+    for _ in range(3):
+        tokens = list(ort_mlx.generate(model, TOKENS[:PROMPT], **settings))
+        want = logits_of(reference, TOKENS[:PROMPT] + [it.id for it in tokens[:-1]])
+        assert_near(np.array([it.logits for it in tokens]), want, provider, precision)
+
+
 def on_cpu(folder):
     import onnxruntime_genai as og
 
@@ -136,7 +147,8 @@ def on_cpu(folder):
 def test_qwen3_gives_transformers_logits(provider, precision, source, tmp_path):
     folder, want = source("Qwen3")
     build(folder, tmp_path, provider, precision)
-    assert_near(logits_of(on_mlx_alone(tmp_path)), want, provider, precision)
+    assert_near(logits_of(model := on_mlx_alone(tmp_path)), want, provider, precision)
+    assert_generates(tmp_path, model, provider, precision)
 
 
 @pytest.mark.parametrize(("provider", "precision"), [("cpu", "fp32"), ("webgpu", "fp16"), ("cuda", "bf16")])
@@ -146,6 +158,7 @@ def test_other_attention_gives_the_cpu_builds_logits(family, provider, precision
     build(source(family)[0], tmp_path, provider, precision)
     got, want = logits_of(on_mlx_alone(tmp_path)), logits_of(on_cpu(tmp_path / "reference"))
     assert_near(got, want, provider, precision)
+    assert_generates(tmp_path, on_cpu(tmp_path / "reference"), provider, precision)
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "channel"])
@@ -160,3 +173,4 @@ def test_a_quantized_cache_gives_the_cpu_providers_logits(bits, granularity, sou
     extra = [f"kv_cache_quant_scheme=int{bits}_per_{granularity}", f"kv_cache_scale_file={scales}"]
     build(source("Qwen3")[0], tmp_path, "cpu", "fp32", *extra)
     assert_near(logits_of(on_mlx_alone(tmp_path)), logits_of(on_cpu(tmp_path)), "cpu", "fp32")
+    assert_generates(tmp_path, on_cpu(tmp_path), "cpu", "fp32")

@@ -18,17 +18,20 @@ from ._memory import memory, process_memory, release_memory, set_memory_budget
 from ._runtime import append_execution_provider_library as _append
 from ._runtime import register
 from ._session import session
+from .generation import generate, load_model
 
 __all__ = [
     "append_to_session_options",
     "ep_name",
     "functions",
     "genai_model",
+    "generate",
     "get_device",
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
     "library_path",
+    "load_model",
     "make_default",
     "memory",
     "process_memory",

@@ -5,26 +5,26 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::guard;
-use crate::exec::Partition;
 use crate::ort::{Api, KernelContext, Runs, Watch, sys};
+use crate::tensors::Boundary;
 
 #[repr(C)]
 pub struct Kernel {
     table: sys::OrtNodeComputeInfo,
     api: Api,
-    partition: Arc<Partition>,
+    boundary: Arc<Boundary>,
     runs: Arc<Runs>,
 }
 
 impl Kernel {
-    pub fn new(api: Api, partition: Arc<Partition>, runs: Arc<Runs>) -> Self {
+    pub fn new(api: Api, boundary: Arc<Boundary>, runs: Arc<Runs>) -> Self {
         let table = sys::OrtNodeComputeInfo {
             ort_version_supported: sys::ORT_API_VERSION,
             CreateState: Some(create_state),
             Compute: Some(compute),
             ReleaseState: Some(release_state),
         };
-        Self { table, api, partition, runs }
+        Self { table, api, boundary, runs }
     }
 }
 
@@ -47,11 +47,11 @@ unsafe extern "C" fn compute(
     context: *mut sys::OrtKernelContext,
 ) -> sys::OrtStatusPtr {
     // SAFETY: `this` is our kernel, which concurrent runs only read.
-    let Kernel { api, partition, runs, .. } = unsafe { &*this.cast::<Kernel>() };
+    let Kernel { api, boundary, runs, .. } = unsafe { &*this.cast::<Kernel>() };
     guard(*api, || {
         // SAFETY: it is this call's context.
         let mut context = unsafe { KernelContext::new(*api, context) };
         let watch = Watch::new(*api, runs);
-        partition.run(&mut context, &|| watch.check())
+        boundary.run(&mut context, &|| watch.check())
     })
 }

@@ -4,6 +4,7 @@
 mod compute;
 mod exports;
 mod factory;
+mod generation;
 #[cfg(target_os = "macos")]
 mod pressure;
 mod provider;

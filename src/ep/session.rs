@@ -7,6 +7,7 @@ use serde_json::json;
 
 use crate::error::{Decline, Result};
 use crate::exec::{Partition, Settings};
+use crate::generate::loading;
 use crate::log::{Level, Log};
 use crate::memory::Account;
 use crate::mlx::{self, Device};
@@ -14,6 +15,7 @@ use crate::options::Options;
 use crate::ort::{GraphCopy, GraphRef, NodeRef, Version};
 use crate::partition::Partitioner;
 use crate::plan::Plan;
+use crate::tensors::Boundary;
 use crate::{fuse, kernels, report};
 
 pub struct Session {
@@ -36,15 +38,16 @@ impl Session {
         log: Arc<dyn Log>,
     ) -> Result<Self> {
         let options = Options::parse(entries)?;
-        let device = match options.device {
-            Some(device) => device,
-            None if mlx::has_gpu()? => Device::Gpu,
-            None => {
-                static WARNED: Once = Once::new();
-                WARNED.call_once(|| log.write(Level::Warning, "MLX found no GPU, so it runs on the CPU, which is slow; set device=cpu to silence this"));
-                Device::Cpu
-            }
-        };
+        let device = options.device()?;
+        if options.device.is_none() && device == Device::Cpu {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                log.write(
+                    Level::Warning,
+                    "MLX found no GPU, so it runs on the CPU, which is slow; set device=cpu to silence this",
+                )
+            });
+        }
         let info = mlx::open(device)?;
         log.write(Level::Info, &format!("device: {}", info.description));
         if info.rounds_to_tf32 {
@@ -66,6 +69,7 @@ impl Session {
             return Ok(Vec::new());
         }
         let GraphCopy { graph, nodes, .. } = offered.copy()?;
+        loading::survey(&graph);
         let taken = nodes.iter().map(|node| node.is_taken()).collect::<Result<Vec<_>>>()?;
         let placement = partitioner.place(&graph, &taken);
         let (claimed, open) =
@@ -93,10 +97,11 @@ impl Session {
             .collect())
     }
 
-    pub fn load(&self, partition: GraphRef, fused: NodeRef) -> Result<Arc<Partition>> {
+    pub fn load(&self, partition: GraphRef, fused: NodeRef) -> Result<Arc<Boundary>> {
         let mut copy = partition.copy()?;
         copy.adopt_interface(fused)?;
         report::add(|| json!({ "event": "partition", "nodes": report::nodes(&copy.graph) }));
+        let model = loading::adapt(&mut copy.graph);
         let mut fusions = fuse::Report::default();
         fuse::optimize(&mut copy.graph, &copy.weights, &self.options, &mut fusions)?;
         if !fusions.applied.is_empty() {
@@ -111,20 +116,19 @@ impl Session {
         let Options { compile, kv_cache, .. } = self.options;
         let settings = Settings {
             device: self.device,
-            reads_in_place: mlx::open(self.device)?.reads_in_place,
             wait: self.wait,
             compile,
-            kv_cache,
             account,
             precomputed: Arc::default(),
             log: self.log.clone(),
         };
-        let loaded = Partition::load(Plan::new(&copy.graph)?, &settings, &copy.weights)?;
+        let loaded = Partition::load(Plan::new(&copy.graph, model.is_none())?, &settings, &copy.weights)?;
         for warning in mlx::run(self.device, || Ok(kernels::take_warnings()))? {
             self.log.write(Level::Warning, &warning);
         }
         self.info(&format!("loaded; MLX holds {} bytes for all sessions", mlx::active_memory()?));
-        Ok(loaded)
+        model.into_iter().for_each(|model| model.hand_over(&loaded));
+        Boundary::new(loaded, kv_cache)
     }
 
     fn info(&self, message: &str) {

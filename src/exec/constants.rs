@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::missing;
-use super::stage::judge_witnesses;
 use super::trace::trace_step;
+use super::{Pending, missing};
 use crate::error::Result;
 use crate::ir::{Constant, SMALL_TENSOR, Tensor};
 use crate::lowering::{Checks, Usage, Value};
@@ -218,8 +217,11 @@ impl<'a> Table<'a> {
         let mut checks = Checks::default();
         let results =
             trace_step(step, &self.plan.slots, operands.collect::<Result<_>>()?, false, None, &mut checks)?;
-        let witnesses = checks.witnesses.iter().map(Array::to_readable).collect::<Result<Vec<_>>>()?;
-        judge_witnesses(&checks.list, witnesses).map(|()| results)
+        if !checks.list.is_empty() {
+            let mut pending = Pending::default();
+            pending.add_checks(checks).and_then(|()| pending.finish())?;
+        }
+        Ok(results)
     }
 
     /// A small result moves to the host, where shape arithmetic can use it.

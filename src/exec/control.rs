@@ -1,7 +1,8 @@
 //! Runs a control-flow step, which calls its bodies as programs of their own.
 
+use super::call::{Ending, Pass, read};
 use super::trace::check_results;
-use super::{Pass, Program, missing, read};
+use super::{Program, missing};
 use crate::error::{Result, ensure};
 use crate::ir::Tensor;
 use crate::lowering::{Action, Body, Checks, Context, Runner, Value};
@@ -12,10 +13,17 @@ struct Bodies<'a> {
     pass: Pass<'a>,
     captures: &'a [Value],
     device: Device,
+    ending: Ending,
 }
 
 impl Program {
-    pub(super) fn run_control(&self, pass: Pass, index: usize, inputs: Vec<Value>) -> Result<Vec<Value>> {
+    pub(super) fn run_control(
+        &self,
+        pass: Pass,
+        index: usize,
+        inputs: Vec<Value>,
+        ending: Ending,
+    ) -> Result<Vec<Value>> {
         let stage = &self.plan.stages[index];
         let step = stage.first_step();
         let Action::Control(control) = &step.lowering.action else {
@@ -37,7 +45,10 @@ impl Program {
             direct: None,
             checks: &mut Checks::default(),
         };
-        let bodies = Bodies { programs: &self.bodies[index], pass, captures, device: self.settings.device };
+        // A loop's graph would grow with each turn.
+        let ending = if step.lowering.properties.forwards { ending } else { Ending::Finished };
+        let bodies =
+            Bodies { programs: &self.bodies[index], pass, captures, device: self.settings.device, ending };
         let results = control(&context, &bodies)
             .and_then(|results| check_results(step, &self.plan.slots, &results).map(|()| results));
         let results = results.map_err(|error| error.at(&step.label))?;
@@ -51,14 +62,14 @@ impl Program {
 
 impl Runner for Bodies<'_> {
     fn call(&self, body: Body, mut arguments: Vec<Value>) -> Result<Vec<Value>> {
-        (self.pass.may_go_on)()?;
+        (self.pass.call.may_go_on)()?;
         let program = &self.programs[body.0];
         arguments.extend_from_slice(self.captures);
         ensure!(
             arguments.len() == program.plan.inputs.len(),
             "the body does not take as many inputs as it is given"
         );
-        program.call(self.pass, arguments)
+        program.call(self.pass, arguments, self.ending)
     }
 
     fn read(&self, value: &Value) -> Result<Tensor> {

@@ -3,14 +3,16 @@
 //! It works in batches, each of which is one evaluation. A weight is copied in for the first batch that needs it and
 //! dropped once what was made from it is ready, so loading never holds much more than the result.
 
+use std::sync::Arc;
+
 use super::constants::{Batch, Shared, Table, Task};
-use super::history::History;
 use super::{Program, Settings};
 use crate::error::Result;
 use crate::ir::{Constant, WeightSource};
 use crate::lowering::Value;
 use crate::mlx::{self, Array};
 use crate::plan::{Plan, Stage};
+use crate::replay::History;
 
 /// A batch copies in this many bytes, or one part in `LEAST_BATCHES` of a small model's weights.
 const BATCH_BYTES: usize = 16 << 20;
@@ -50,7 +52,8 @@ impl<'a> Loader<'a> {
             bodies.push(plans.into_iter().map(|body| self.load(body)).collect::<Result<_>>()?);
         }
         let steps = plan.stages.iter().flat_map(Stage::steps).count();
-        let of_stage = |stage: &Stage| stage.stretches.iter().map(|_| History::new(steps)).collect();
+        let of_stage =
+            |stage: &Stage| stage.stretches.iter().map(|_| Arc::new(History::new(steps))).collect();
         let histories = [(); 2].map(|()| plan.stages.iter().map(of_stage).collect());
         Ok(Program { plan, settings: self.settings.clone(), first_constant, histories, bodies })
     }

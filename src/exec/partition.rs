@@ -3,33 +3,26 @@
 use std::sync::Arc;
 
 use super::load::Loader;
-use super::mirrors::Mirrors;
-use super::steady::SteadyInputs;
-use super::{Caller, MayGoOn, Program, Settings};
+use super::{Program, Settings};
 use crate::error::Result;
 use crate::ir::WeightSource;
 use crate::memory::{Shelf, Tenant};
 use crate::mlx;
 use crate::plan::Plan;
 
-/// It can be run from any number of threads at once.
+/// It can be called from any number of threads at once.
 pub struct Partition {
     pub(super) program: Program,
     /// The constants of the program and of all its bodies.
     pub(super) shelf: Shelf,
-    pub(super) mirrors: Mirrors,
-    /// Only a decoder has them.
-    pub(super) steady: Option<SteadyInputs>,
 }
 
 impl Partition {
     pub fn load(plan: Plan, settings: &Settings, weights: &dyn WeightSource) -> Result<Arc<Self>> {
-        let mirrors = Mirrors::new(plan.slots.iter().filter(|slot| slot.present.is_some()).count());
         let loader = Loader::new(settings, weights)?;
         let (stored_bytes, (program, constants)) = (loader.stored_bytes, loader.load_all(plan)?);
         let shelf = mlx::run(settings.device, || Ok(Shelf::new(constants, settings.device)))?;
-        let steady = program.is_decoder().then(SteadyInputs::default);
-        let partition = Arc::new(Self { program, shelf, mirrors, steady });
+        let partition = Arc::new(Self { program, shelf });
         settings.account.add(Arc::<Self>::downgrade(&partition));
         mlx::release_spare_memory()?;
         // Laying weights out can make them larger than they were stored.
@@ -37,12 +30,26 @@ impl Partition {
         Ok(partition)
     }
 
-    pub fn run(&self, caller: &mut dyn Caller, may_go_on: MayGoOn) -> Result<()> {
-        let account = &self.program.settings.account;
+    pub fn plan(&self) -> &Plan {
+        &self.program.plan
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.program.settings
+    }
+
+    pub fn is_decoder(&self) -> bool {
+        self.program.is_decoder()
+    }
+
+    /// Does `work`, which makes calls, with the weights in memory.
+    pub fn admitted<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let account = &self.settings().account;
         let running = account.admit(&self.shelf)?;
-        let result = self.run_admitted(caller, may_go_on);
+        let result = work();
         drop(running);
-        result.and(account.settle())
+        let settled = account.settle();
+        result.and_then(|it| settled.map(|()| it))
     }
 }
 
@@ -51,14 +58,8 @@ impl Tenant for Partition {
         &self.shelf
     }
 
-    fn cache_bytes(&self) -> usize {
-        let steady = self.steady.as_ref().map_or(0, SteadyInputs::bytes);
-        self.mirrors.bytes() + steady + self.program.settings.precomputed.bytes()
-    }
-
-    fn drop_caches(&self) {
-        self.mirrors.clear();
-        self.steady.iter().for_each(SteadyInputs::clear);
+    fn precomputed_bytes(&self) -> usize {
+        self.settings().precomputed.bytes()
     }
 
     fn drop_compiled_graphs(&self) -> Result<()> {

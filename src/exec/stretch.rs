@@ -1,15 +1,19 @@
 //! Adds one stretch to a stage's lazy graph: built directly at first, from a tape once its signature repeats.
 
-use super::history::{History, Traced, Way};
+use std::sync::Arc;
+
+use super::call::Pass;
 use super::repeats::{Call, Repeats};
-use super::signature::{self, Outline, Signature};
 use super::trace::trace_step;
-use super::{Pass, Program, missing};
+use super::{Program, missing};
 use crate::error::Result;
 use crate::lowering::{Checks, Direct, Value};
+use crate::memory::lock;
 use crate::mlx::{Array, Tape};
 use crate::options::Compile;
 use crate::plan::{Slot, Step, Stretch};
+use crate::replay::signature::{self, Outline, Signature};
+use crate::replay::{History, Traced, Way};
 
 /// A lazy graph in the making.
 pub struct Builder<'a> {
@@ -63,8 +67,8 @@ impl<'a> Builder<'a> {
         let results = match call.as_ref().and_then(|call| self.repeats.get(call)) {
             Some(earlier) => earlier.clone(),
             None => {
-                let slots = &self.program.plan.slots;
-                trace_step(step, slots, operands, self.pass.keeps_range, self.direct, &mut self.checks)?
+                let (slots, keeps_range) = (&self.program.plan.slots, self.pass.call.precautions.keeps_range);
+                trace_step(step, slots, operands, keeps_range, self.direct, &mut self.checks)?
             }
         };
         self.repeats.extend(call.map(|call| (call, results.clone())));
@@ -78,21 +82,21 @@ impl<'a> Builder<'a> {
         stretch.steps.iter().try_for_each(|step| self.add_step(step))
     }
 
-    /// Sets `way` before it tries that way, so that the caller knows what a failure is to be blamed on.
-    pub fn add(&mut self, stretch: &'a Stretch, history: &History, way: &mut Way) -> Result<()> {
+    pub fn add(&mut self, stretch: &'a Stretch, history: &Arc<History>) -> Result<Way> {
         let (signature, inputs) = self.split(&stretch.live_in)?;
         let mut known = history.lock();
-        *way = known.visit(&signature, self.program.settings.compile == Compile::Always, stretch.in_decoder);
-        match *way {
-            Way::Built => return self.add_directly(stretch),
-            Way::Replayed => {}
-            Way::Recorded | Way::Compiled => {
-                let (tape, traced) = self.make_tape(stretch, &signature, &inputs, *way)?;
-                known.keep(signature, *way, tape, traced);
-            }
+        let way =
+            known.visit(&signature, self.program.settings.compile == Compile::Always, stretch.in_decoder);
+        if way == Way::Built {
+            return self.add_directly(stretch).map(|()| way);
+        }
+        lock(&self.pass.call.suspects).push(history.clone());
+        if way != Way::Replayed {
+            let (tape, traced) = self.make_tape(stretch, &signature, &inputs, way)?;
+            known.keep(signature, way, tape, traced);
         }
         let (tape, traced) = known.latest_tape().expect("it was kept, now or earlier");
-        self.adopt(stretch, traced, tape.replay(&inputs)?)
+        self.adopt(stretch, traced, tape.replay(&inputs)?).map(|()| way)
     }
 
     fn make_tape(

@@ -7,6 +7,7 @@ mod dequantize;
 mod driver;
 mod gelu;
 mod linear;
+mod logit_rows;
 mod norm;
 mod pattern;
 mod precision;
@@ -18,6 +19,8 @@ mod weights;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
+
+pub use logit_rows::add_logit_rows;
 
 use crate::error::Result;
 use crate::ir::{Attribute, Graph, WeightSource};

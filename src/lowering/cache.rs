@@ -15,6 +15,8 @@ pub struct CallerCache {
     pub input: usize,
     pub dtype: DType,
     pub shape: Vec<i64>,
+    /// Its holder makes room for any number of rows, so none need leave.
+    pub can_grow: bool,
 }
 
 /// What the executor does for such caches.
@@ -67,9 +69,7 @@ impl Growth {
         if !self.is_ragged() {
             return rows.overwrite(&[0, 0, self.most_held(), 0], new);
         }
-        (0..).zip(&self.held).try_fold(rows, |rows, (sequence, &held)| {
-            rows.overwrite(&[sequence, 0, held, 0], &new.narrow(0, sequence, 1)?)
-        })
+        rows.overwrite_each(&self.held, new)
     }
 
     /// The present without its trailing zeros, given the held and new rows.

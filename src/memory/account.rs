@@ -10,10 +10,16 @@ use crate::error::Result;
 /// A loaded partition.
 pub trait Tenant: Send + Sync {
     fn shelf(&self) -> &Shelf;
-    fn cache_bytes(&self) -> usize;
-    fn drop_caches(&self);
+    fn precomputed_bytes(&self) -> usize;
     /// They hold the weights too.
     fn drop_compiled_graphs(&self) -> Result<()>;
+}
+
+/// What a session keeps on the device for its next call.
+pub trait Cache: Send + Sync {
+    fn bytes(&self) -> usize;
+    /// Drops what it can do without.
+    fn give_back(&self);
 }
 
 /// In bytes.
@@ -30,6 +36,7 @@ pub struct Account {
     id: u64,
     model: String,
     tenants: Mutex<Vec<Weak<dyn Tenant>>>,
+    caches: Mutex<Vec<Weak<dyn Cache>>>,
     /// Held while weights leave or come back, and while a run is admitted.
     gate: Mutex<()>,
     runs: AtomicUsize,
@@ -61,6 +68,7 @@ impl Account {
             id: tick(&SESSIONS),
             model,
             tenants: Mutex::default(),
+            caches: Mutex::default(),
             gate: Mutex::default(),
             runs: 0.into(),
             last_used: tick(&USES).into(),
@@ -76,6 +84,16 @@ impl Account {
     pub fn add(&self, tenant: Weak<dyn Tenant>) {
         lock(&self.tenants).push(tenant);
         self.last_used.store(tick(&USES), Relaxed);
+    }
+
+    pub fn add_cache(&self, cache: Weak<dyn Cache>) {
+        let mut caches = lock(&self.caches);
+        caches.retain(|it| it.strong_count() > 0);
+        caches.push(cache);
+    }
+
+    fn caches(&self) -> Vec<Arc<dyn Cache>> {
+        lock(&self.caches).iter().filter_map(Weak::upgrade).collect()
     }
 
     fn tenants(&self) -> Vec<Arc<dyn Tenant>> {
@@ -107,7 +125,8 @@ impl Account {
             id: self.id,
             model: self.model.clone(),
             weights: sum(&|it| it.shelf().resident_bytes()),
-            cache: sum(&|it| it.cache_bytes()),
+            cache: sum(&|it| it.precomputed_bytes())
+                + self.caches().iter().map(|it| it.bytes()).sum::<usize>(),
             working_peak: self.working_peak(),
             spilled: sum(&|it| it.shelf().spilled_bytes()),
         }
@@ -119,11 +138,14 @@ impl Account {
         if self.is_running() {
             return Ok(());
         }
+        if step == Step::Caches {
+            self.caches().iter().for_each(|cache| cache.give_back());
+            return Ok(());
+        }
         for tenant in self.tenants() {
-            match step {
-                Step::CompiledGraphs => tenant.drop_compiled_graphs()?,
-                Step::Caches => tenant.drop_caches(),
-                Step::Weights => tenant.drop_compiled_graphs().and_then(|()| tenant.shelf().spill())?,
+            tenant.drop_compiled_graphs()?;
+            if step == Step::Weights {
+                tenant.shelf().spill()?;
             }
         }
         Ok(())

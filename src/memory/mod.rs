@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-pub use account::{Account, Split, Tenant};
+pub use account::{Account, Cache, Split, Tenant};
 pub use spill::Shelf;
 
 use crate::error::{Error, Result, ensure};

@@ -59,7 +59,8 @@ struct Handle {
 }
 
 // SAFETY: an MLX array is an atomically counted pointer. Whatever builds on it or evaluates it needs the
-// selected device, which only the MLX thread has. Other threads only create, read and drop evaluated ones.
+// selected device, which only the MLX thread has. Other threads only create and read evaluated ones, and
+// drop those or a call's lazy ones, whose graph shares nothing but leaves with any other.
 unsafe impl Send for Handle {}
 // SAFETY: as above.
 unsafe impl Sync for Handle {}
@@ -381,11 +382,20 @@ impl Array {
     }
 }
 
-/// Computes the arrays and waits for them.
-pub fn evaluate<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+fn submit<'a>(arrays: impl IntoIterator<Item = &'a Array>, waits: bool) -> Result<()> {
     device::selected()?;
     let list = ArrayList::new(arrays.into_iter().inspect(|array| array.forget_origin()));
-    census::count(&list)?;
+    census::count(&list, waits)?;
     // SAFETY: the list is live, and we are on the thread that owns the streams.
-    check(unsafe { sys::mlx_eval(list.0) })
+    check(unsafe { if waits { sys::mlx_eval(list.0) } else { sys::mlx_async_eval(list.0) } })
+}
+
+/// Computes the arrays and waits for them.
+pub fn evaluate<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+    submit(arrays, true)
+}
+
+/// Hands the arrays' work to the device. They can be built on at once, and read after `evaluate`.
+pub fn start<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+    submit(arrays, false)
 }

@@ -4,11 +4,14 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 
+use serde_json::{Value, json};
+
 use super::call::{ArrayList, check};
+use super::sys;
 use crate::error::Result;
 
 /// How often one evaluation runs each primitive.
-pub type Census = BTreeMap<String, usize>;
+type Census = BTreeMap<String, usize>;
 
 unsafe extern "C" {
     fn ort_mlx_visit_primitives(
@@ -19,16 +22,16 @@ unsafe extern "C" {
 }
 
 thread_local! {
-    static TAKEN: RefCell<Option<Vec<Census>>> = const { RefCell::new(None) };
+    static TAKEN: RefCell<Option<Vec<Value>>> = const { RefCell::new(None) };
 }
 
-/// Also returns a census of each evaluation in `work` that had anything to do.
-pub(super) fn taking<T>(work: impl FnOnce() -> T) -> (T, Vec<Census>) {
+/// Also returns an event for each evaluation in `work` that had anything to do, and for each wait.
+pub(super) fn taking<T>(work: impl FnOnce() -> T) -> (T, Vec<Value>) {
     TAKEN.set(Some(Vec::new()));
     (work(), TAKEN.take().unwrap_or_default())
 }
 
-pub(super) fn count(outputs: &ArrayList) -> Result<()> {
+pub(super) fn count(outputs: &ArrayList, waits: bool) -> Result<()> {
     unsafe extern "C" fn add(census: *mut c_void, name: *const c_char) {
         // SAFETY: these are the census below and a C string of a live primitive.
         let (census, name) = unsafe { (&mut *census.cast::<Census>(), CStr::from_ptr(name)) };
@@ -39,7 +42,10 @@ pub(super) fn count(outputs: &ArrayList) -> Result<()> {
         let mut census = Census::new();
         // SAFETY: the list is live, and the census outlives the call.
         check(unsafe { ort_mlx_visit_primitives(outputs.context()?, add, (&raw mut census).cast()) })?;
-        taken.extend((!census.is_empty()).then_some(census));
+        taken.extend((!census.is_empty()).then(|| json!({ "event": "evaluation", "primitives": census })));
+        // SAFETY: the list is live.
+        let has_arrays = unsafe { sys::mlx_vector_array_size(outputs.0) } > 0;
+        taken.extend((waits && has_arrays).then(|| json!({ "event": "wait" })));
         Ok(())
     })
 }

@@ -5,7 +5,7 @@ use super::call::{ArrayList, build, check, int};
 use super::guard::{self, Primitive};
 use super::{Array, Operand, sys};
 use crate::error::{Result, ensure};
-use crate::ir::shape;
+use crate::ir::{DType, shape};
 
 /// What a scatter does with the value that is already there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -66,6 +66,27 @@ impl Array {
             Combine::Max => build!([self] mlx_scatter_max_single(base, at, new, 0)),
             Combine::Min => build!([self] mlx_scatter_min_single(base, at, new, 0)),
         }
+    }
+
+    /// For a cache `[B, H, capacity, D]` that is no slice of another array: writes each sequence of `new` at its
+    /// own start, with one scatter. MLX reuses the buffer if nothing else holds it by then.
+    pub fn overwrite_each(self, starts: &[i64], new: &Self) -> Result<Self> {
+        guard::require(Primitive::Scatter, self.dtype())?;
+        let [batch, heads, capacity, width] = shape::dims(self.shape(), "the cache")?;
+        let [_, _, added, _] = shape::dims(new.shape(), "the new rows")?;
+        shape::expect(new.shape(), &[batch, heads, added, width], "the new rows")?;
+        let fits =
+            starts.len() as i64 == batch && starts.iter().all(|it| (0..=capacity - added).contains(it));
+        ensure!(fits, "{added} rows at {starts:?} do not fit a cache of shape {:?}", self.shape());
+        if new.is_empty() {
+            return Ok(self);
+        }
+        let sequences = Self::vector(DType::I32, (0..batch * added).map(|row| row / added))?;
+        let positions = Self::vector(DType::I32, starts.iter().flat_map(|&start| start..start + added))?;
+        let rows =
+            new.to_array(self.dtype())?.move_axis(2, 1)?.reshape(&[batch * added, 1, heads, 1, width])?;
+        let (indices, axes) = (ArrayList::new([&sequences, &positions]), [0, 2]);
+        build!([&self] mlx_scatter(self.raw(), indices.0, rows.raw(), axes.as_ptr(), axes.len()))
     }
 
     /// The same array, which keeps `other` alive until it is computed.

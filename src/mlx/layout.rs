@@ -187,6 +187,11 @@ impl Array {
             [] => Self::empty(&shape, dtype),
             [only] => Ok(only.clone()),
             filled => {
+                if let [first, second] = filled
+                    && let Some(joined) = first.join_by_shortcut(second, axis)
+                {
+                    return joined;
+                }
                 guard::tensor(&shape, dtype)?;
                 let (list, axis, stream) = (ArrayList::new(filled), int(axis)?, stream_for([dtype])?);
                 build!(on stream, &[], mlx_concatenate_axis(list.0, axis))

@@ -110,6 +110,15 @@ impl Layout {
 }
 
 impl Array {
+    /// Equal for views of one buffer. It is 0 before the array is started, and if it has no elements.
+    pub fn buffer_id(&self) -> usize {
+        if self.is_empty() {
+            return 0;
+        }
+        // SAFETY: the handle is live.
+        unsafe { ort_mlx_buffer_of(self.raw().ctx, &mut 0, &mut 0) }.addr()
+    }
+
     /// `None` unless the array is evaluated and has elements.
     pub fn placement(&self) -> Option<Placement> {
         let (mut ready, mut offset, mut buffer_size) = (false, 0, 0);

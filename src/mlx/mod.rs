@@ -38,7 +38,7 @@ mod sys {
     include!(concat!(env!("OUT_DIR"), "/mlx_sys.rs"));
 }
 
-pub use array::{Array, Loan, WeakArray, evaluate};
+pub use array::{Array, Loan, WeakArray, evaluate, start};
 pub use attention::{Mask, take_attention_counts};
 pub use compile::Formula;
 pub use convolution::Convolution;

@@ -83,9 +83,7 @@ pub fn run_waiting<T: Send>(
     if !report::read(|it| it.counts) {
         return hand_over(wait, work);
     }
-    let (result, evaluations) = on_thread(|| Ok(census::taking(|| catch_panic(work))))?;
-    for primitives in evaluations {
-        report::add(|| serde_json::json!({ "event": "evaluation", "primitives": primitives }));
-    }
+    let (result, events) = on_thread(|| Ok(census::taking(|| catch_panic(work))))?;
+    events.into_iter().for_each(|event| report::add(|| event));
     result
 }

@@ -17,11 +17,36 @@ pub(super) enum Origin {
         axis: usize,
         start: i64,
     },
+    /// The start of an axis of a buffer whose remainder is free to be written.
+    Front {
+        buffer: Array,
+        axis: usize,
+    },
     /// Any other view.
     Strided,
 }
 
 impl Array {
+    /// The first `count` positions of an axis, which must have more. Joining something to them on that axis
+    /// writes it after them, which MLX does in place if nothing else holds this array by then.
+    pub fn front(self, axis: usize, count: i64) -> Result<Self> {
+        assert!(count < self.shape()[axis]);
+        Ok(self.narrow(axis, 0, count)?.with_origin(Origin::Front { buffer: self, axis }))
+    }
+
+    /// The array that this is the `front` of.
+    pub fn behind_front(&self) -> Option<Self> {
+        if let Origin::Front { buffer, .. } = self.origin()? { Some(buffer) } else { None }
+    }
+
+    pub(super) fn join_by_shortcut(&self, next: &Self, on: usize) -> Option<Result<Self>> {
+        let Origin::Front { buffer, axis } = self.origin()? else { return None };
+        let (held, mut corner) = (self.shape()[axis], vec![0; self.rank()]);
+        let end = held + next.shape()[axis];
+        corner[axis] = held;
+        (on == axis && end < buffer.shape()[axis]).then(|| buffer.overwrite(&corner, next)?.front(axis, end))
+    }
+
     /// Whether a reshape may have to copy it. This only steers speed.
     fn may_be_strided(&self) -> bool {
         match self.origin() {

@@ -7,8 +7,8 @@ use std::ptr::NonNull;
 use super::api::get;
 use super::{Api, sys, value};
 use crate::error::{Error, Result};
-use crate::exec::{Buffers, Caller, Output};
 use crate::ir::TensorView;
+use crate::tensors::{Buffers, Caller, Output};
 
 pub struct KernelContext<'a> {
     api: Api,

@@ -80,10 +80,12 @@ impl Step {
 }
 
 impl Plan {
-    /// For a partition, whose inputs are in the caller's memory.
-    pub fn new(graph: &Graph) -> Result<Self> {
+    /// For a partition. With `shows_outputs`, the host will read them.
+    pub fn new(graph: &Graph, shows_outputs: bool) -> Result<Self> {
         let mut plan = Self::build(graph, true)?;
-        plan.mark_for_caller(&graph.outputs);
+        if shows_outputs {
+            plan.mark_for_caller(&graph.outputs);
+        }
         Ok(plan)
     }
 

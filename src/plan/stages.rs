@@ -1,4 +1,4 @@
-//! Cuts the steps into stages, each of which is one evaluation, and each stage into stretches.
+//! Cuts the steps into stages, at control flow and wherever the host needs a result, and each stage into stretches.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -16,6 +16,8 @@ pub struct Stage {
     pub live_out: Vec<Slot>,
     /// What nothing reads after it.
     pub released: Vec<Slot>,
+    /// The stages before it must be evaluated. Otherwise it joins their lazy graph.
+    pub needs_results: bool,
 }
 
 /// Steps that are compiled together, or else built anew on each run.
@@ -100,6 +102,9 @@ pub fn cut(slots: &[SlotInfo], steps: Vec<Step>, outputs: &[Slot]) -> Vec<Stage>
     outputs.iter().for_each(|&slot| read_later[slot] = true);
     for stage in stages.iter_mut().rev() {
         (stage.live_in, stage.live_out) = interface(stage.steps(), slots, &read_later);
+        let (first, is_on_device) = (stage.first_step(), |slot: Slot| made_in[slot].is_some_and(|it| it.1));
+        stage.needs_results = begins_a_stage(first) && !first.lowering.properties.forwards
+            || stage.live_in.iter().any(|&slot| slots[slot].on_host && is_on_device(slot));
         stage.released = stage.live_in.iter().copied().filter(|&slot| !read_later[slot]).collect();
         for stretch in stage.stretches.iter_mut().rev() {
             (stretch.live_in, stretch.live_out) = interface(stretch.steps.iter(), slots, &read_later);

@@ -48,6 +48,10 @@ struct Step {
     growth: Growth,
 }
 
+/// Which keys each query sees. Layers with the same window share it.
+#[derive(Clone)]
+struct Visible(Array);
+
 fn has_both(node: &Reader, first: usize) -> Result<bool, Decline> {
     ensure!(
         node.has_input(first) == node.has_input(first + 1),
@@ -152,7 +156,7 @@ impl Grouped {
         Ok([merge_heads(&y)?.into(), present_keys, present_values])
     }
 
-    fn attend(&self, cx: &Context, growth: &Growth, queries: Array, cached: [Array; 2]) -> Result<Array> {
+    fn attend(&self, cx: &mut Context, growth: &Growth, queries: Array, cached: [Array; 2]) -> Result<Array> {
         // Keys that have left every query's window are not read.
         let least_held = growth.held.iter().copied().min().unwrap_or(0);
         let first = self.window.map_or(0, |window| (least_held + 1 - window.max(1)).max(0));
@@ -174,11 +178,15 @@ impl Grouped {
         }
         let window = self.window.filter(|&window| window < seen);
         if growth.is_ragged() || window.is_some() {
-            // How far each key lies ahead of each query.
-            let first_queries = Array::vector(DType::I32, growth.held.iter().map(|held| held - first))?;
-            let ahead = attention.distances()?.sub(first_queries.along(0, 4)?)?;
+            let numbers = [&[first, growth.added, window.unwrap_or(seen)], &growth.held[..]].concat();
+            let Visible(keys) = cx.once(Vec::new(), numbers, |_| {
+                // How far each key lies ahead of each query.
+                let first_queries = Array::vector(DType::I32, growth.held.iter().map(|held| held - first))?;
+                let ahead = attention.distances()?.sub(first_queries.along(0, 4)?)?;
+                ahead.le(0)?.and(ahead.gt(-window.unwrap_or(seen))?).map(Visible)
+            })?;
             attention.causal = false;
-            attention.restrict_to_some(&ahead.le(0)?.and(ahead.gt(-window.unwrap_or(seen))?)?)?;
+            attention.restrict_to_some(&keys)?;
             attention.may_hide_every_key |= window == Some(0);
         }
         attention.run()
@@ -204,7 +212,8 @@ impl Grouped {
             last.ints().iter().map(|last| if first_prompt { 0 } else { last + 1 - added }).collect();
 
         let cached = self.past.and_then(|past| cx.shape(past[0]).get(2).copied()).unwrap_or(0);
-        let growth = match self.window.filter(|_| self.sliding) {
+        let can_grow = matches!(self.past.map(|it| cx.value(it[0])), Some(Value::Caller(it)) if it.can_grow);
+        let growth = match self.window.filter(|_| self.sliding && !can_grow) {
             Some(window) => {
                 ensure!(
                     cached >= window,

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::{Caller, Program, mirrors};
+use super::{Boundary, Caller, mirrors};
 use crate::bulk;
 use crate::error::{Error, Result};
 use crate::lowering::Value;
@@ -48,16 +48,16 @@ fn pack(nibbles: &[u8]) -> Vec<u8> {
     nibbles.chunks(2).map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4)).collect()
 }
 
-impl Program {
+impl Boundary {
     /// All outputs but the caches. The values must be readable.
     pub(super) fn deliver(&self, caller: &mut dyn Caller, values: &[Value]) -> Result<()> {
-        let (mut outputs, mut contents) = (Vec::new(), Vec::new());
-        for (index, (value, &slot)) in values.iter().zip(&self.plan.outputs).enumerate() {
+        let (plan, mut outputs, mut contents) = (self.partition.plan(), Vec::new(), Vec::new());
+        for (index, (value, &slot)) in values.iter().zip(&plan.outputs).enumerate() {
             if matches!(value, Value::Caller(_)) {
                 continue;
             }
             let mut bytes = readable_bytes(value)?;
-            if self.plan.slots[slot].dtype.is_some_and(|declared| declared.bits() == 4) {
+            if plan.slots[slot].dtype.is_some_and(|declared| declared.bits() == 4) {
                 bytes = pack(&bytes).into();
             }
             outputs.push(Output { index, shape: value.shape().into(), bytes: bytes.len(), past: None });

@@ -1,14 +1,16 @@
 //! Moves a decoder's caches between the caller's buffers and the device. Only valid rows are read, and only
 //! new ones come back.
 
-use std::cell::RefCell;
+use std::sync::{Arc, Mutex};
 
 use super::mirrors::{Mirror, Mirrors};
 use super::outputs::{self, Buffers, Output};
-use super::{Caller, Fed, Program};
-use crate::error::{Error, Result};
+use super::{Boundary, Caller};
+use crate::error::Result;
+use crate::exec::{Feed, Pending};
 use crate::ir::{Tensor, TensorView, shape};
-use crate::lowering::{CallerCache, CallerCaches, Growth};
+use crate::lowering::{Bounds, CallerCache, CallerCaches, Growth};
+use crate::memory::lock;
 use crate::mlx::{self, Array, guard};
 use crate::{bulk, memory};
 
@@ -34,21 +36,35 @@ pub struct Update {
     trusted_a_mirror: bool,
 }
 
-/// The caller's caches, as the steps of one stage see them.
-pub struct StageCaches<'a> {
-    fed: Option<&'a Fed<'a>>,
-    updates: RefCell<Vec<Update>>,
+/// What the caller gave to one run.
+pub struct Fed<'a> {
+    pub inputs: Vec<TensorView<'a>>,
+    /// `None` if they are not to be used.
+    mirrors: Option<&'a Mirrors>,
+    /// Of the stage that is being built, and of those before it.
+    updates: Mutex<Vec<Update>>,
+    earlier_updates: Mutex<Vec<Update>>,
 }
 
-impl<'a> StageCaches<'a> {
-    pub fn new(fed: Option<&'a Fed<'a>>) -> Self {
-        Self { fed, updates: RefCell::default() }
+impl<'a> Fed<'a> {
+    pub fn new(inputs: Vec<TensorView<'a>>, mirrors: Option<&'a Mirrors>) -> Self {
+        Self { inputs, mirrors, updates: Mutex::default(), earlier_updates: Mutex::default() }
+    }
+
+    pub fn take_updates(&self) -> Vec<Update> {
+        std::mem::take(&mut lock(&self.earlier_updates))
+    }
+}
+
+impl Feed for Fed<'_> {
+    fn check_indices(&self, input: usize, bounds: Bounds, label: &Arc<str>) -> Result<()> {
+        bounds.check_all(&self.inputs[input]).map_err(|error| error.at(label))
     }
 
     /// Joins rows of the same shape where each array that the host reads costs a wait.
-    pub fn into_updates(self) -> Result<Vec<Update>> {
-        let (mut updates, most) =
-            (self.updates.into_inner(), if mlx::has_own_memory()? { PARCEL } else { 0 });
+    fn end_stage(&self, pending: &mut Pending) -> Result<()> {
+        let mut updates = std::mem::take(&mut *lock(&self.updates));
+        let most = if mlx::has_own_memory()? { PARCEL } else { 0 };
         updates.sort_by_key(|update| (update.parcel.dtype() as u8, update.parcel.shape().to_vec()));
         let alike = |a: &Update, b: &Update| {
             (a.parcel.dtype(), a.parcel.shape()) == (b.parcel.dtype(), b.parcel.shape())
@@ -58,20 +74,22 @@ impl<'a> StageCaches<'a> {
             for members in group.chunks_mut(count as usize) {
                 let parts: Vec<_> = members.iter().map(|update| update.parcel.clone()).collect();
                 let parcel = Array::concat(&parts, 0)?.contiguous()?;
+                pending.show(&parcel);
                 for (position, update) in members.iter_mut().enumerate() {
+                    update.mirror.iter().for_each(|mirror| pending.compute(&mirror.rows));
                     (update.parcel, update.position_in_parcel) = (parcel.clone(), position);
                 }
             }
         }
-        Ok(updates)
+        lock(&self.earlier_updates).extend(updates);
+        Ok(())
     }
 }
 
-impl CallerCaches for StageCaches<'_> {
+impl CallerCaches for Fed<'_> {
     fn extend(&self, pasts: [&CallerCache; 2], new: &Array, growth: &Growth) -> Result<Array> {
-        let fed = self.fed.ok_or_else(|| Error::Internal("a body has a caller's cache".into()))?;
-        let buffers = pasts.map(|past| &fed.inputs[past.input]);
-        let mirrors = fed.mirrors.filter(|_| growth.capacity == pasts[0].shape[2] && !new.is_empty());
+        let buffers = pasts.map(|past| &self.inputs[past.input]);
+        let mirrors = self.mirrors.filter(|_| growth.capacity == pasts[0].shape[2] && !new.is_empty());
         let (mirrored, found) =
             (mirrors.is_some(), mirrors.and_then(|it| it.take(buffers.map(|buffer| buffer.bytes()))));
         let found = found.filter(|mirror| growth.most_held() > 0 && mirror.serves(pasts, growth));
@@ -95,7 +113,7 @@ impl CallerCaches for StageCaches<'_> {
             parcel = growth.without_dropped(&rows)?;
             rows = parcel.clone();
         }
-        self.updates.borrow_mut().push(Update {
+        lock(&self.updates).push(Update {
             pasts: pasts.map(CallerCache::clone),
             capacity: growth.capacity,
             starts,
@@ -132,16 +150,6 @@ fn held_rows(buffers: [&TensorView; 2], growth: &Growth, room: i64) -> Result<Ar
 }
 
 impl Update {
-    /// What the stage must evaluate.
-    pub fn arrays(&self) -> impl Iterator<Item = &Array> {
-        std::iter::once(&self.parcel).chain(self.mirror.as_ref().map(|mirror| &mirror.rows))
-    }
-
-    /// What it must then show to the host.
-    pub fn parcel(&self) -> &Array {
-        &self.parcel
-    }
-
     /// Lists the copies that fill one present. A separate one also gets the earlier rows, and zeros after the
     /// new ones.
     fn list_copies<'a>(
@@ -169,13 +177,14 @@ impl Update {
     }
 }
 
-impl Program {
+impl Boundary {
     /// Two for each update.
     fn presents<'a>(&self, updates: impl Iterator<Item = &'a Update>) -> Result<Vec<Output>> {
+        let plan = self.partition.plan();
         let present = |(update, past): (&Update, &CallerCache)| {
             let shape = shape::splice(&past.shape, 2, &[update.capacity]);
             Ok(Output {
-                index: self.plan.slots[self.plan.inputs[past.input]].present.expect("it is a cache"),
+                index: plan.slots[plan.inputs[past.input]].present.expect("it is a cache"),
                 bytes: shape::size(&shape)? as usize * past.dtype.size(),
                 shape,
                 past: Some(past.input),
@@ -202,12 +211,7 @@ impl Program {
         Ok(false)
     }
 
-    pub(super) fn deliver_caches(
-        &self,
-        caller: &mut dyn Caller,
-        updates: Vec<Update>,
-        own: &Mirrors,
-    ) -> Result<()> {
+    pub(super) fn deliver_caches(&self, caller: &mut dyn Caller, updates: Vec<Update>) -> Result<()> {
         let parcels: Vec<_> =
             updates.iter().map(|it| it.parcel.view().expect("the stage exposed it")).collect();
         let sources: Vec<_> = parcels.iter().flat_map(|parcel| [parcel.bytes(); 2]).collect();
@@ -221,7 +225,7 @@ impl Program {
         let kept = updates.into_iter().zip(shared.chunks(2)).filter_map(|(update, buffers)| {
             Some(([buffers[0].clone()?, buffers[1].clone()?], update.mirror?))
         });
-        own.keep(kept.collect(), memory::budget()?.usable() / MIRRORS_SHARE);
+        self.mirrors.keep(kept.collect(), memory::budget()?.usable() / MIRRORS_SHARE);
         Ok(())
     }
 }

@@ -9,7 +9,6 @@ use crate::bulk;
 use crate::error::Result;
 use crate::ir::{Tensor, TensorView};
 use crate::mlx::{self, Array, Device};
-use crate::plan::Slot;
 
 const LEAST_BYTES: usize = 256 << 10;
 const SAMPLED_BYTES: usize = 64;
@@ -19,7 +18,7 @@ const MOST_PATIENCE: usize = 1024;
 
 #[derive(Default)]
 pub struct SteadyInputs {
-    histories: Mutex<HashMap<Slot, History>>,
+    histories: Mutex<HashMap<usize, History>>,
     bytes: AtomicUsize,
 }
 
@@ -86,14 +85,15 @@ impl History {
 }
 
 impl SteadyInputs {
-    /// The arrays of those inputs that need no copy.
-    pub fn find(&self, inputs: &[(Slot, &TensorView)], device: Device) -> Result<HashMap<Slot, Array>> {
+    /// The arrays of those inputs that need no copy, by position.
+    pub fn find(&self, inputs: &[(usize, &TensorView)], device: Device) -> Result<HashMap<usize, Array>> {
         // A concurrent run is better off copying than waiting.
         let Ok(mut histories) = self.histories.try_lock() else { return Ok(HashMap::new()) };
         let mut earlier = std::mem::take(&mut *histories);
         let large = inputs.iter().filter(|it| it.1.bytes().len() >= LEAST_BYTES);
-        let mut entries: Vec<_> =
-            large.map(|&(slot, tensor)| (slot, tensor, earlier.remove(&slot).unwrap_or_default())).collect();
+        let mut entries: Vec<_> = large
+            .map(|&(input, tensor)| (input, tensor, earlier.remove(&input).unwrap_or_default()))
+            .collect();
         entries.iter_mut().for_each(|(_, tensor, history)| history.note(tensor));
         self.bytes.store(0, Relaxed);
 
@@ -111,10 +111,10 @@ impl SteadyInputs {
                 .for_each(|(place, kept)| *place = Some(kept));
         }
 
-        histories.extend(entries.into_iter().map(|(slot, _, history)| (slot, history)));
+        histories.extend(entries.into_iter().map(|(input, _, history)| (input, history)));
         let found: HashMap<_, _> = histories
             .iter()
-            .filter_map(|(&slot, it)| Some((slot, it.kept.as_ref()?.array.clone())))
+            .filter_map(|(&input, it)| Some((input, it.kept.as_ref()?.array.clone())))
             .collect();
         self.bytes.store(found.values().map(Array::byte_size).sum(), Relaxed);
         Ok(found)

@@ -1,15 +1,12 @@
-"""Real models generate text and transcribe speech, through the examples and onnxruntime-genai."""
+"""Real models generate text through onnxruntime-genai."""
 
 import re
 import subprocess
 import sys
 
-import numpy as np
-import onnxruntime as ort
 import ort_mlx
 import pytest
-from harness import CORPUS, EXAMPLES, check, normal, parse
-from ort_mlx.cli.model import on_cpu
+from harness import CORPUS, check, normal, parse
 
 pytestmark = pytest.mark.full
 
@@ -103,40 +100,3 @@ def test_a_4_bit_model_stays_near_its_file_size(name):
     )
     print(f"{held} bytes for {stored}")
     assert stored <= held <= 1.3 * stored
-
-
-def test_the_chat_example_follows_a_conversation():
-    questions = ["What is the capital of France?", "And of Italy?"]
-    command = [
-        sys.executable,
-        EXAMPLES / "chat.py",
-        *questions,
-        "--model",
-        CORPUS / "smollm2-int4-fp16",
-        "--max-answer",
-        "12",
-    ]
-    assert re.search("Paris.*Rome", subprocess.check_output(command, text=True), re.DOTALL)
-
-
-@pytest.mark.parametrize("precision", ["model", "fp16"])
-def test_whisper_gives_the_cpu_providers_transcript(precision, tmp_path, monkeypatch, capfd):
-    import soundfile
-
-    monkeypatch.syspath_prepend(EXAMPLES)
-    import transcribe
-
-    def on_mlx(model):
-        options = ort.SessionOptions()
-        options.log_severity_level = 0
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        return ort_mlx.session(model, options, precision=precision)
-
-    speech = on_cpu(str(CORPUS / "piper/model.onnx")).run(None, dict(np.load(CORPUS / "piper/feeds_2.npz")))[
-        0
-    ]
-    soundfile.write(path := tmp_path / "speech.flac", speech.ravel(), 22050)
-    got, want = (transcribe.Whisper(transcribe.DEFAULT_MODEL, it).transcribe(path) for it in (on_mlx, on_cpu))
-    assert got == want
-    assert "signed contract before Friday" in got
-    assert re.findall(r"fused: .*?(\d+) attention", capfd.readouterr().err) == ["4", "16"]

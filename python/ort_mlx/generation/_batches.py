@@ -1,0 +1,106 @@
+"""The caches of sequences that are decoded together: on the device, or in NumPy for `Run`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ._decoder import Decoder
+from ._graph import Feed, sent
+from ._native import TYPE_CODES, Handle, request
+
+Choice = dict[str, Any]
+# A token, and its logits if they were asked for.
+Chosen = tuple[int, list[float | None] | None]
+# What the library does differently after a failure, such as keeping float32 where float16 overflowed.
+Precautions = dict[str, bool]
+
+
+class Step(NamedTuple):
+    # For each sequence.
+    held: list[int]
+    added: int
+    # `None` for those that the running step is choosing.
+    tokens: list[list[int]] | None
+    fixed: Feed
+    # For each sequence, one for each of its last tokens that gets a successor.
+    choices: list[Choice]
+    precautions: Precautions
+
+
+class Outcome(NamedTuple):
+    """After a failure the batch is of no more use."""
+
+    # Of the step that was running.
+    tokens: list[Chosen] | None = None
+    failure: str | None = None
+    remedy: Precautions | None = None
+
+
+class Batch(Protocol):
+    def advance(self, step: Step) -> Outcome:
+        """Starts a step, and tells how the one before it ended."""
+
+    def finish(self) -> Outcome:
+        """Waits for the step that is running."""
+
+    def set_spare(self, is_spare: bool) -> bool:
+        """A spare batch loses its caches when memory is short. Returns whether it still has them."""
+
+
+def new_batch(decoder: Decoder) -> Batch:
+    return DeviceBatch(decoder) if decoder.handle else HostBatch(decoder)
+
+
+class DeviceBatch:
+    def __init__(self, decoder: Decoder, sources: Sequence[tuple[Batch, dict[str, int]]] = ()) -> None:
+        moves = [(batch.handle, rows) for batch, rows in sources if isinstance(batch, DeviceBatch)]
+        self.decoder = decoder
+        self.handle: Handle = Handle(request("batch", decoder=decoder.handle, sources=moves))
+
+    def advance(self, step: Step) -> Outcome:
+        decoder = self.decoder
+        inputs = sent(decoder.feed(step.held, step.added, step.tokens, step.fixed))
+        if step.tokens is None:
+            name = decoder.names.tokens
+            inputs[name] = {"chosen": TYPE_CODES[decoder.graph.inputs[name].dtype]}
+        extent = {"sequences": len(step.held), "held": max(step.held), "added": step.added}
+        described = {
+            "inputs": inputs,
+            "extent": extent,
+            "choices": step.choices,
+            "precautions": step.precautions,
+        }
+        return Outcome(**request("advance", batch=self.handle, step=described))
+
+    def finish(self) -> Outcome:
+        return Outcome(**request("finish", batch=self.handle))
+
+    def set_spare(self, is_spare: bool) -> bool:
+        return bool(request("set_spare", batch=self.handle, is_spare=is_spare))
+
+
+class HostBatch:
+    """Of one sequence."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self.tokens = decoder, list[Chosen]()
+        self.pasts = {it.past: np.zeros((1, it.heads, 0, it.width), it.dtype) for it in decoder.caches}
+
+    def advance(self, step: Step) -> Outcome:
+        decoder, [held] = self.decoder, step.held
+        changing = [it for it in decoder.caches if it.grows or not held]
+        self.pasts |= {it.past: self.pasts[it.past][:, :, :held] for it in changing}
+        feed = {**decoder.feed(step.held, step.added, step.tokens, step.fixed), **self.pasts}
+        wanted = [decoder.names.logits, *(it.present for it in changing)]
+        logits, *presents = decoder.graph.session.run(wanted, feed)
+        self.pasts |= {it.past: present for it, present in zip(changing, presents)}
+        last = logits[:, -len(step.choices) :]
+        self.tokens = request("choose", logits=last, choices=step.choices, device=decoder.device)
+        return Outcome()
+
+    def finish(self) -> Outcome:
+        return Outcome(self.tokens)
+
+    def set_spare(self, is_spare: bool) -> bool:
+        return True

@@ -1,0 +1,84 @@
+"""A decoder's inputs for each step, and what its form allows the loop to do."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._folder import Folder
+from ._graph import Feed, Graph
+from ._native import TYPE_CODES, Handle, Tensor, request
+
+# What optimum calls the inputs that only some of its exports have.
+_HAS_PAST, _CACHE_POSITIONS = "use_cache_branch", "cache_position"
+ENCODED, ENCODED_MASK = "encoder_hidden_states", "encoder_attention_mask"
+
+
+class Cache(NamedTuple):
+    past: str
+    present: str
+    dtype: str
+    heads: int
+    width: int
+    # Otherwise it is cross-attention's, which the first step makes.
+    grows: bool
+
+    def described(self) -> tuple[str, str, dict[str, Any]]:
+        return self.past, self.present, self._asdict() | {"dtype": TYPE_CODES[self.dtype]}
+
+
+class Decoder:
+    def __init__(self, graph: Graph, folder: Folder, device: str, prefill_piece: int) -> None:
+        self.graph, self.names, self.device = graph, folder.names, device
+        self.caches = [_cache(graph, folder, name) for name in graph.inputs if self.names.present_of(name)]
+        if not self.caches:
+            raise ValueError(f"{graph.path} takes no cache, expected an export with past keys and values")
+        known = [self.names.tokens, self.names.mask, self.names.positions, _HAS_PAST, _CACHE_POSITIONS]
+        known += [ENCODED, ENCODED_MASK] if folder.encoder else []
+        graph.require_only(known + [it.past for it in self.caches])
+
+        # A merged decoder's half for later steps may take one token only, and any other branch may be on the
+        # text's length, as LongRoPE's is. Such models get their prompt whole, and then one token at a time.
+        branches = graph.branches or _HAS_PAST in graph.inputs
+        self.takes_any_step = not branches and (graph.counts_rows or not folder.has_square_mask)
+        self.prefill_piece = prefill_piece if self.takes_any_step else None
+        self.handle, self.can_batch = None, False
+        if graph.partition:
+            made = request("decoder", model=graph.partition, caches=[it.described() for it in self.caches])
+            self.handle = Handle(made["id"])
+            places_rows = made["are_paired"] if graph.counts_rows else self.names.positions in graph.inputs
+            mask = graph.inputs.get(self.names.mask)
+            is_open = mask and not isinstance(mask.shape[0], int) and _CACHE_POSITIONS not in graph.inputs
+            self.can_batch = bool(self.takes_any_step and places_rows and is_open and not folder.encoder)
+
+    def first_row(self, held: int, longest: int) -> int:
+        """Where a sequence begins in a batch's cache. Without a length for each, all must end together."""
+        return 0 if self.graph.counts_rows else longest - held
+
+    def feed(self, held: list[int], added: int, tokens: list[list[int]] | None, fixed: Feed) -> Feed:
+        """All but the caches, for sequences that each get `added` tokens."""
+        longest, steps = max(held), np.arange(added)
+        mask = np.zeros((len(held), longest + added), np.int64)
+        for row, count in zip(mask, held):
+            row[self.first_row(count, longest) :][: count + added] = 1
+        feed: dict[str, Tensor | Handle] = {
+            **fixed,
+            self.names.mask: mask,
+            self.names.positions: np.array(held)[:, None] + steps,
+            _CACHE_POSITIONS: longest + steps,
+            _HAS_PAST: np.array([longest > 0]),
+        }
+        if tokens is not None:
+            feed[self.names.tokens] = np.array(tokens)
+        return self.graph.typed(feed)
+
+
+def _cache(graph: Graph, folder: Folder, past: str) -> Cache:
+    (dtype, shape), present = graph.inputs[past], folder.names.present_of(past) or ""
+    if len(shape) == 4 and not isinstance(shape[2], int) and present in graph.outputs and dtype in TYPE_CODES:
+        heads, width = shape[1], shape[3] if isinstance(shape[3], int) else folder.head_size
+        if isinstance(heads, int) and width:
+            return Cache(past, present, dtype, heads, width, ".encoder." not in past)
+    raise ValueError(
+        f'the input "{past}" of {graph.path} is {dtype} {shape}, '
+        f'expected a cache [batch, heads, length, width] of any length that goes on in "{present}"'
+    )

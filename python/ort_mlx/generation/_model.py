@@ -1,0 +1,180 @@
+"""Loads a model's folder, and turns a prompt into a sequence for its scheduler."""
+
+import dataclasses
+import sys
+from collections import abc
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from .._options import OptionValue
+from .._runtime import StrPath
+from .._session import session
+from ._decoder import ENCODED, ENCODED_MASK, Decoder
+from ._folder import Folder, read_folder
+from ._graph import Feed, Graph
+from ._guessers import Draft, Lookup
+from ._native import Handle, Tensor, hold
+from ._reply import Reply
+from ._sampling import Sampling, checked_count
+from ._scheduler import Scheduler
+from ._sequence import Sequence, Speculation
+from ._speech import FEATURES, Speech
+from ._text import Message, Text
+
+Prompt = str | abc.Sequence[Message] | abc.Sequence[int] | Tensor
+
+
+class Model:
+    """Made by `load_model`. Any number of threads may generate with it at once."""
+
+    def __init__(self, folder: Folder, decoder: Decoder, encoder: Graph | None, max_batch: int) -> None:
+        self._folder, self._decoder, self._encoder = folder, decoder, encoder
+        self._scheduler, self._text = Scheduler(decoder, max_batch), Text(folder.path)
+        self._speech = Speech(folder) if encoder and FEATURES in encoder.inputs else None
+
+    @property
+    def tokenizer(self) -> Any:
+        """The folder's, from transformers."""
+        return self._text.tokenizer
+
+    @property
+    def keeps_cache_on_device(self) -> bool:
+        """False if the decoder is not one partition on MLX, and so goes through `Run`."""
+        return self._decoder.handle is not None
+
+    def _tokens(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            tokens = self._text.encode(prompt)
+        elif isinstance(prompt, bytes | abc.Mapping) or not isinstance(prompt, abc.Iterable):
+            raise TypeError(
+                f"the prompt is a {type(prompt).__name__}, expected text, messages or token numbers"
+            )
+        else:
+            items: list[Any] = list(prompt)
+            is_chat = bool(items) and all(isinstance(it, abc.Mapping) for it in items)
+            tokens = self._text.encode_chat(items) if is_chat else self._checked_tokens("a token", items)
+        if not tokens:
+            raise ValueError("the prompt is empty, expected at least one token")
+        return tokens
+
+    def _checked_tokens(self, what: str, tokens: abc.Iterable[object]) -> list[int]:
+        vocabulary = self._folder.settings.get("vocab_size") or 2**31
+        return [checked_count(what, it, 0, vocabulary - 1) for it in tokens]
+
+    def _sequence(self, prompt: Prompt, sampling: Sampling, language: str | None) -> Sequence:
+        """Without its limit and end tokens."""
+        if self._encoder and self._speech:
+            token = self._speech.language_token(language) if language else None
+            fixed = {ENCODED: self._encoded(self._encoder, {FEATURES: self._speech.features(prompt)})}
+            if self._speech.is_multilingual and not language:
+                token = self._spoken_language(self._speech, fixed)
+            sampling = dataclasses.replace(sampling, biases=self._speech.biases)
+            return Sequence(self._speech.prompt(token), 0, sampling, fixed=fixed)
+        if language:
+            raise ValueError(f"language is {language!r}, expected none for a model that takes no audio")
+        if not self._encoder:
+            return Sequence(self._tokens(prompt), 0, sampling)
+        names, tokens = self._folder.names, np.array([self._tokens(prompt)])
+        mask = np.ones_like(tokens)
+        fixed = {
+            ENCODED: self._encoded(self._encoder, {names.tokens: tokens, names.mask: mask}),
+            ENCODED_MASK: mask,
+        }
+        return Sequence([self._folder.setting("decoder_start_token_id")], 0, sampling, fixed=fixed)
+
+    def _encoded(self, encoder: Graph, feed: Feed) -> Tensor | Handle:
+        states = encoder.encode(feed)
+        return hold(states) if self._decoder.handle and isinstance(states, np.ndarray) else states
+
+    def _spoken_language(self, speech: Speech, fixed: Feed) -> int:
+        sequence = Sequence([speech.start], 2, Sampling(biases=(speech.only_languages, None)), fixed=fixed)
+        return Reply(self._scheduler, sequence, lambda _: "").tokens()[0]
+
+    def _speculation(self, sequence: Sequence, draft: "Model | None") -> Speculation | None:
+        if draft is None:
+            return Speculation(Lookup()) if self._decoder.takes_any_step and not self._encoder else None
+        for model in self, draft:
+            if model._encoder or not model._decoder.takes_any_step:
+                raise ValueError(
+                    f"{model._decoder.graph.path} takes one token at a time, so it cannot speculate"
+                )
+        sizes = [it._folder.settings.get("vocab_size") for it in (draft, self)]
+        if sizes[0] != sizes[1]:
+            raise ValueError("the draft has a vocabulary of {}, expected the model's {}".format(*sizes))
+        return Speculation(Draft(draft._decoder, draft._folder.context, sequence))
+
+
+def load_model(
+    folder: StrPath,
+    sess_options: ort.SessionOptions | None = None,
+    *,
+    file: str | None = None,
+    max_batch: int = 16,
+    prefill_piece: int = 512,
+    **options: OptionValue,
+) -> Model:
+    """Loads an onnxruntime-genai folder or an optimum export for `generate`.
+
+    `file` is the decoder's ONNX file within the folder. At most `max_batch` replies are worked on at once,
+    and a prompt is read `prefill_piece` tokens at a time. The other keywords are provider options.
+    """
+    max_batch, piece = (
+        checked_count("max_batch", max_batch, 1),
+        checked_count("prefill_piece", prefill_piece, 1),
+    )
+    found = read_folder(Path(folder), file)
+
+    def open_session(path: Path) -> ort.InferenceSession:
+        return session(path, sess_options, **options)
+
+    graph = Graph(found.decoder, open_session, found.names.logits, found.names.caches.values())
+    encoder = Graph(found.encoder, open_session, "last_hidden_state") if found.encoder else None
+    if encoder and encoder.partition and not graph.partition:
+        # `Run` cannot take a value that stays on the device.
+        encoder.use_run(open_session)
+    return Model(found, Decoder(graph, found, str(options.get("device", "auto")), piece), encoder, max_batch)
+
+
+def generate(
+    model: Model | StrPath,
+    prompt: Prompt,
+    *,
+    max_tokens: int | None = 256,
+    temperature: float = 0,
+    top_k: int = 0,
+    top_p: float = 1,
+    min_p: float = 0,
+    repetition_penalty: float = 1,
+    seed: int | None = None,
+    end_tokens: abc.Iterable[int] | None = None,
+    speculate: bool = True,
+    draft: Model | None = None,
+    language: str | None = None,
+    logits: bool = False,
+) -> Reply:
+    """Continues a text, answers a list of chat messages, or transcribes audio.
+
+    `model` comes from `load_model`, or is a folder to load. Replies of one model that are open together are
+    decoded as a batch.
+    """
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, logits)
+    most = sys.maxsize if max_tokens is None else checked_count("max_tokens", max_tokens, 1)
+    if draft is not None and not isinstance(draft, Model):
+        raise TypeError(f"draft is a {type(draft).__name__}, expected a model from load_model")
+    model = model if isinstance(model, Model) else load_model(model)
+    ends = (
+        model._folder.end_tokens if end_tokens is None else model._checked_tokens("an end token", end_tokens)
+    )
+
+    sequence, context = model._sequence(prompt, sampling, language), model._folder.context or sys.maxsize
+    if sequence.prompt_length >= context:
+        raise ValueError(
+            f"the prompt has {sequence.prompt_length} tokens, expected fewer than the model's {context}"
+        )
+    sequence.limit, sequence.end_tokens = min(sequence.prompt_length + most, context), set(ends)
+    sequence.speculation = model._speculation(sequence, draft) if speculate else None
+    continues_a_text = isinstance(prompt, str) and not sequence.fixed
+    return Reply(model._scheduler, sequence, model._text.stream(sequence.tokens if continues_a_text else []))

@@ -1,0 +1,137 @@
+//! The device's side of `ort_mlx.generate`: caches, steps and sampling, on the lazy call.
+//!
+//! The Python package decides which tokens each step gets, and asks for it through [`Request`].
+
+mod batch;
+mod caches;
+mod inputs;
+pub mod loading;
+mod objects;
+mod sampling;
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::json;
+
+use self::batch::{Batch, Decoder, Step};
+use self::caches::{Caches, Form, Layout, Move};
+use self::inputs::{Given, Inputs, Sent};
+use self::loading::{Model, Wanted};
+use self::objects::Named;
+use self::sampling::Choice;
+use crate::error::{Error, Result};
+use crate::exec::{Call, Ending, Pending, Precautions};
+use crate::mlx::{self, Array};
+use crate::options::Options;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Request {
+    BeginLoading(Wanted),
+    EndLoading {},
+    /// Each cache with the names of its past and present.
+    Decoder {
+        model: Named<Model>,
+        caches: Vec<(String, String, Form)>,
+    },
+    /// Calls a model without caches, and holds its result.
+    Encode {
+        model: Named<Model>,
+        inputs: Inputs,
+    },
+    Hold {
+        tensor: Sent,
+    },
+    Batch {
+        decoder: Named<Decoder>,
+        sources: Vec<(Named<Batch>, Move)>,
+    },
+    Advance {
+        batch: Named<Batch>,
+        step: Step,
+    },
+    Finish {
+        batch: Named<Batch>,
+    },
+    SetSpare {
+        batch: Named<Batch>,
+        is_spare: bool,
+    },
+    /// For logits that came from `Run`.
+    Choose {
+        logits: Sent,
+        choices: Vec<Choice>,
+        device: String,
+    },
+    Release {
+        id: u64,
+    },
+}
+
+/// `request` is JSON, and `data` has the elements of its tensors.
+pub fn serve(request: &[u8], data: &[u8]) -> Result<serde_json::Value> {
+    mlx::require_own_process()?;
+    Ok(match serde_json::from_slice(request).map_err(|error| Error::Internal(error.to_string()))? {
+        Request::BeginLoading(wanted) => json!(loading::begin(wanted)),
+        Request::EndLoading {} => {
+            let (traits, models) = loading::end();
+            let describe = |model: Model| json!({ "inputs": model.inputs, "outputs": model.outputs, "id": objects::add(Arc::new(model)) });
+            json!({ "traits": traits, "models": models.into_iter().map(describe).collect::<Vec<_>>() })
+        }
+        Request::Decoder { model, caches } => {
+            let caches = caches.iter().map(|(past, present, form)| layout(&model.0, past, present, *form));
+            let decoder = Decoder { caches: caches.collect::<Result<_>>()?, model: model.0 };
+            let are_paired = decoder.caches.iter().all(|it| it.is_paired);
+            json!({ "are_paired": are_paired, "id": objects::add(Arc::new(decoder)) })
+        }
+        Request::Encode { model, inputs } => {
+            json!(objects::add(Arc::new(encode(&model.0, &inputs, data, Precautions::default())?)))
+        }
+        Request::Hold { tensor } => json!(objects::add(Arc::new(Array::upload(&tensor.read(data)?)?))),
+        Request::Batch { decoder, sources } => {
+            let sources: Vec<_> = sources.into_iter().map(|(batch, rows)| (batch.0, rows)).collect();
+            json!(objects::add(Batch::new(decoder.0, &sources)?))
+        }
+        Request::Advance { batch, step } => json!(batch.0.advance(&step, data)?),
+        Request::Finish { batch } => json!(batch.0.finish()),
+        Request::SetSpare { batch, is_spare } => json!(batch.0.set_spare(is_spare)),
+        Request::Choose { logits, choices, device } => {
+            let device = Options::parse(&[("device".into(), device)])?.device()?;
+            json!(mlx::run(device, || {
+                let (logits, mut pending) = (Array::upload(&logits.read(data)?)?, Pending::default());
+                let chosen = sampling::choose(&logits, &choices, None, &mut pending)?;
+                pending.finish().map(|()| chosen.read())
+            })?)
+        }
+        Request::Release { id } => json!(objects::remove(id)),
+    })
+}
+
+fn layout(model: &Model, past: &str, present: &str, form: Form) -> Result<Layout> {
+    let find = |names: &[String], name: &str| {
+        let position = names.iter().position(|it| it == name);
+        position.ok_or_else(|| Error::Internal(format!("the partition has no \"{name}\"")))
+    };
+    let (input, output, partition) =
+        (find(&model.inputs, past)?, find(&model.outputs, present)?, model.partition()?);
+    let plan = partition.plan();
+    Ok(Layout { input, output, form, is_paired: plan.slots[plan.inputs[input]].present.is_some() })
+}
+
+fn encode(model: &Model, inputs: &Inputs, data: &[u8], precautions: Precautions) -> Result<Array> {
+    let partition = model.partition()?;
+    let (device, caches) = (partition.settings().device, &Caches::default());
+    let given = Given { names: &model.inputs, inputs, data, chosen: None, caches };
+    let values =
+        mlx::run(device, || (0..model.inputs.len()).map(|at| given.input(at)?.value(data, None)).collect())?;
+    let attempt = partition.admitted(|| {
+        let call = Call::new(&partition, precautions, &|| Ok(()));
+        Ok(call.make(values, &given, Ending::Finished).map_err(|error| (call.remedy(&error), error)))
+    });
+    match attempt? {
+        Ok((outputs, _)) => mlx::run(device, || outputs[0].to_array()),
+        Err((Some(remedy), _)) => encode(model, inputs, data, remedy),
+        Err((None, error)) => Err(error),
+    }
+}

@@ -1,0 +1,153 @@
+//! ONNX Runtime's `Run` as a user of the lazy call: takes the caller's tensors in, and writes the results out.
+
+mod caches;
+mod mirrors;
+mod outputs;
+mod steady;
+
+use std::sync::Arc;
+
+pub use outputs::{Buffers, Output};
+
+use self::caches::{Fed, Update};
+use self::mirrors::Mirrors;
+use self::steady::SteadyInputs;
+use crate::error::{Error, Result};
+use crate::exec::{Call, Ending, MayGoOn, Partition, Precautions, make_readable};
+use crate::ir::TensorView;
+use crate::log::Level;
+use crate::lowering::{CallerCache, Value};
+use crate::memory::Cache;
+use crate::mlx::{self, Array, Loan};
+use crate::options::KvCache;
+use crate::report;
+
+/// The memory of one run's inputs and outputs.
+pub trait Caller {
+    fn inputs(&self) -> Result<Vec<TensorView<'_>>>;
+    /// The memory of the first outputs, as many as overlap no other and at least one. They may be asked for again.
+    fn outputs(&mut self, wanted: &[Output]) -> Result<Vec<Buffers<'_>>>;
+}
+
+/// A partition, and what is kept of its callers' tensors from one run to the next.
+pub struct Boundary {
+    partition: Arc<Partition>,
+    reads_in_place: bool,
+    kv_cache: KvCache,
+    mirrors: Mirrors,
+    /// Only a decoder has them.
+    steady: Option<SteadyInputs>,
+}
+
+impl Boundary {
+    pub fn new(partition: Arc<Partition>, kv_cache: KvCache) -> Result<Arc<Self>> {
+        let boundary = Arc::new(Self {
+            reads_in_place: mlx::open(partition.settings().device)?.reads_in_place,
+            kv_cache,
+            mirrors: Mirrors::new(partition.plan().slots.iter().filter(|it| it.present.is_some()).count()),
+            steady: partition.is_decoder().then(SteadyInputs::default),
+            partition,
+        });
+        boundary.partition.settings().account.add_cache(Arc::<Self>::downgrade(&boundary));
+        Ok(boundary)
+    }
+
+    pub fn run(&self, caller: &mut dyn Caller, may_go_on: MayGoOn) -> Result<()> {
+        self.partition.admitted(|| self.run_with(Precautions::default(), caller, may_go_on))
+    }
+
+    fn run_with(&self, precautions: Precautions, caller: &mut dyn Caller, may_go_on: MayGoOn) -> Result<()> {
+        let (call, log) =
+            (Call::new(&self.partition, precautions, may_go_on), &self.partition.settings().log);
+        let Err(error) = self.attempt(&call, caller) else { return Ok(()) };
+        let Some(remedy) = call.remedy(&error) else { return Err(error) };
+        if matches!(error, Error::Overflow) {
+            log.write(Level::Info, "float16 overflowed or met NaN, so the run is repeated in float32");
+            report::add(|| serde_json::json!({ "event": "overflow" }));
+            return self.run_with(remedy, caller, may_go_on);
+        }
+        self.run_with(remedy, caller, may_go_on)?;
+        log.write(Level::Warning, &format!("a compiled graph failed, so it runs uncompiled: {error}"));
+        call.give_up_tapes()
+    }
+
+    /// Writes nothing to the caller's memory unless all of it was computed.
+    fn attempt(&self, call: &Call, caller: &mut dyn Caller) -> Result<()> {
+        let trusted = (self.kv_cache == KvCache::Device).then_some(&self.mirrors);
+        let (mut outputs, mut updates) = self.compute(call, caller, trusted)?;
+        if self.trusted_a_separate_buffer(caller, &updates)? {
+            (outputs, updates) = self.compute(call, caller, None)?;
+        }
+        self.deliver_caches(caller, updates)?;
+        self.deliver(caller, &outputs)
+    }
+
+    /// The results do not borrow from the caller's tensors.
+    fn compute(
+        &self,
+        call: &Call,
+        caller: &dyn Caller,
+        mirrors: Option<&Mirrors>,
+    ) -> Result<(Vec<Value>, Vec<Update>)> {
+        let fed = Fed::new(caller.inputs()?, mirrors);
+        let (inputs, loans) = self.take_in(&fed.inputs)?;
+        let (outputs, _) = call.make(inputs, &fed, Ending::Finished)?;
+        Ok((self.detached(outputs, &loans)?, fed.take_updates()))
+    }
+
+    /// A value for each input, and the loans of those that are read where they lie.
+    fn take_in<'a>(&self, tensors: &'a [TensorView]) -> Result<(Vec<Value>, Vec<Loan<'a>>)> {
+        let plan = self.partition.plan();
+        // A mirror can be a view of an input, and outlives the run.
+        let lends = plan.inputs.iter().all(|&slot| plan.slots[slot].present.is_none());
+        let (mut values, mut for_device) = (vec![None; tensors.len()], Vec::new());
+        for (input, (tensor, &slot)) in tensors.iter().zip(&plan.inputs).enumerate() {
+            let info = &plan.slots[slot];
+            if info.present.is_some() {
+                let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+                values[input] =
+                    Some(Value::Caller(CallerCache { input, dtype, shape, can_grow: false }.into()));
+            } else if info.on_host {
+                values[input] = Some(tensor.to_shared().into());
+            } else {
+                for_device.push((input, tensor));
+            }
+        }
+        if let Some(steady) = &self.steady {
+            let mut copied = for_device.clone();
+            copied.retain(|it| !(lends && self.reads_in_place && Loan::suits(it.1)));
+            let found = steady.find(&copied, self.partition.settings().device)?;
+            for_device.retain(|it| !found.contains_key(&it.0));
+            found.into_iter().for_each(|(input, array)| values[input] = Some(array.into()));
+        }
+        let (inputs, tensors): (Vec<_>, Vec<_>) = for_device.into_iter().unzip();
+        let mut loans = Array::borrow_all(&tensors, lends)?;
+        inputs.into_iter().zip(&loans).for_each(|(input, it)| values[input] = Some(it.array.clone().into()));
+        loans.retain(Loan::is_in_place);
+        Ok((values.into_iter().map(|it| it.expect("each input took one of the ways")).collect(), loans))
+    }
+
+    /// The values, readable, and outside the inputs' memory, which the caller may have bound to an output too.
+    fn detached(&self, mut values: Vec<Value>, loans: &[Loan]) -> Result<Vec<Value>> {
+        make_readable(&mut values, self.partition.settings().device)?;
+        for value in &mut values {
+            if let Value::Device(array) = value
+                && let Some(view) = array.view().filter(|view| loans.iter().any(|loan| loan.backs(view)))
+            {
+                *value = view.to_shared().into();
+            }
+        }
+        Ok(values)
+    }
+}
+
+impl Cache for Boundary {
+    fn bytes(&self) -> usize {
+        self.mirrors.bytes() + self.steady.as_ref().map_or(0, SteadyInputs::bytes)
+    }
+
+    fn give_back(&self) {
+        self.mirrors.clear();
+        self.steady.iter().for_each(SteadyInputs::clear);
+    }
+}

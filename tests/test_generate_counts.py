@@ -1,0 +1,56 @@
+"""What a token costs in `ort_mlx.generate`, counted on the CPU device so that all machines agree."""
+
+import pytest
+from ort_mlx import generate
+from ort_mlx.cli import report
+from small_decoders import CACHES, KINDS, WIDTH, build, drawn, load, save
+
+TOKENS = 8
+ROW_BYTES = len(CACHES) * WIDTH * 4
+
+
+def steady_events(model, contexts):
+    replies = [generate(model, drawn(it), speculate=False) for it in contexts]
+    while min(it.steps for it in replies) < 12:
+        next(replies[0])
+    list(zip(range(replies[0].steps), replies[0]))
+    with report.collecting(count=True) as events:
+        before = replies[0].steps
+        while replies[0].steps < before + TOKENS:
+            next(replies[0])
+    return events
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("others", [[], [5, 9]])
+def test_a_token_waits_once_and_copies_no_cache_at_any_context(tmp_path, kind, others):
+    model = load(save(tmp_path, build(kind)), device="cpu")
+    short, long = (steady_events(model, [context, *others]) for context in (20, 1500))
+    assert report.of_kind(short, "evaluation") == report.of_kind(long, "evaluation")
+    # Scores and masks grow, but by less than a copy of one layer's keys would.
+    peak = max(it["peak"] for it in report.of_kind(long, "cache"))
+    assert peak < 1500 * WIDTH * 4 * (1 + len(others))
+    # The wait is for the step before, so that each step runs while the caller takes a token.
+    assert [it["event"] for it in long] == ["wait", "evaluation", "cache"] * TOKENS
+    assert [it["copied"] for it in report.of_kind(long, "cache")] == [0] * TOKENS
+    primitives = report.of_kind(long, "evaluation")[0]["primitives"]
+    writes = (
+        {"Scatter" if others else "SliceUpdate": len(CACHES) // 2}
+        if kind == "grouped"
+        else {"SliceUpdate": len(CACHES)}
+    )
+    assert {
+        name: primitives[name] for name in ("Scatter", "SliceUpdate", "Pad") if name in primitives
+    } == writes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_growing_copies_a_few_rows_for_each_token(tmp_path, kind):
+    model, length = load(save(tmp_path, build(kind)), device="cpu", prefill_piece=16), 2300
+    with report.collecting(count=True) as events:
+        generate(model, drawn(length), max_tokens=1).tokens()
+    assert (
+        length * ROW_BYTES
+        < sum(it["copied"] for it in report.of_kind(events, "cache"))
+        < 5 * length * ROW_BYTES
+    )
