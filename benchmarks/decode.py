@@ -1,15 +1,18 @@
-"""Time a 4-bit SmolLM2 architecture with drawn weights on this provider and in mlx-lm, taking turns.
+"""Time a 4-bit Llama with drawn weights on this provider and in mlx-lm, taking turns.
 
-The provider's cache is one host buffer for past and present, bound as onnxruntime-genai binds it. Both sides
-compute the last token's logits only, and those are compared first.
+The provider is timed in `ort_mlx.generate`, and through `run` with one host buffer for past and present,
+bound as onnxruntime-genai binds it. All sides compute the last token's logits only. Those of several steps
+are compared first.
 """
 
 import argparse
 import functools
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -19,12 +22,15 @@ import llama_graph
 import mlx.core as mx
 import numpy as np
 import ort_mlx
+import timing
 from drivers import SharedCache
 from llama_graph import ARCHITECTURES, POSITIONS, VOCABULARY
 from native import llama
 from native.layers import Layer
+from own_loop import OwnLoop
 
-SHORT_BUFFER = 256
+SHORT_BUFFER, COMPARED_STEPS, TOLERANCE = 256, 6, 0.05
+ACCEPTED_SHARES = (0.7, 0)
 
 
 def seconds_of(work: Callable[[], object], runs: int) -> list[float]:
@@ -52,50 +58,82 @@ def report(
     )
 
 
-def compare(name: str, args: argparse.Namespace) -> None:
+def require_same_logits(
+    prompt: np.ndarray, loop: OwnLoop, shared: SharedCache, native: llama.Generator
+) -> None:
+    """Our loop chooses the tokens, and the others are fed them."""
+    tokens = list(
+        ort_mlx.generate(loop.model, prompt, max_tokens=COMPARED_STEPS, speculate=False, logits=True)
+    )
+    through_run, want = shared.prefill(prompt), native.prefill(prompt)
+    for length, token in enumerate(tokens, len(prompt) + 1):
+        for got in token.logits, through_run:
+            if not (difference := timing.difference([got], [want.astype("f4")])) <= TOLERANCE:
+                sys.exit(f"the logits for token {length} differ by {difference:.1e} of the largest")
+        through_run, want = shared.run(np.array([token.id]), length), native.step(token.id)
+
+
+def compare(name: str, scratch: Path, args: argparse.Namespace) -> None:
     size, bind = ARCHITECTURES[name], functools.partial
     matrices = llama_graph.draw_matrices(size)
-    session = engines.session(engines.OURS, llama_graph.build(size, matrices), kv_cache=args.kv_cache)
-    ours, short = SharedCache(session, POSITIONS), SharedCache(session, SHORT_BUFFER)
+    loop = OwnLoop(engines.generating_model(llama_graph.save(size, matrices, scratch)))
+    session = engines.session(engines.OURS, str(scratch / "model.onnx"), kv_cache=args.kv_cache)
+    shared, short = SharedCache(session, POSITIONS), SharedCache(session, SHORT_BUFFER)
     native = llama.Generator(
         size, Layer({key: mx.array(it) for key, it in llama.lay_out(matrices).items()}).settled()
     )
     text = np.random.default_rng(0).integers(0, VOCABULARY, POSITIONS)
 
+    def row(work: str, ours: Callable[[], list[float]], baseline: Callable[[], list[float]]) -> None:
+        report(f"{name}, {work}", ours, baseline, args.rounds)
+
     for context in args.contexts:
-        got, want = (it.prefill(text[:context]).astype("f4") for it in (ours, native))
-        if not np.abs(got - want).max() <= 0.05 * np.abs(want).max():
-            sys.exit(f"the logits differ by {np.abs(got - want).max():.1e} of {np.abs(want).max():.1e}")
-        steps = [bind(it.step_seconds, context, args.tokens) for it in (ours, native, short)]
-        report(f"{name}, a token at context {context}", *steps[:2], args.rounds)
+        require_same_logits(prompt := text[:context], loop, shared, native)
+        through_run, baseline = (bind(it.step_seconds, context, args.tokens) for it in (shared, native))
+        row(f"a token at context {context}, generate", bind(loop.step_seconds, prompt, args.tokens), baseline)
+        row(f"a token at context {context}, run", through_run, baseline)
         if context + args.tokens + 2 <= SHORT_BUFFER:
-            short.prefill(text[:context])
-            report(
-                f"{name}, the same against ort-mlx with max_length {SHORT_BUFFER}", *steps[::2], args.rounds
-            )
+            short.prefill(prompt)
+            baseline = bind(short.step_seconds, context, args.tokens)
+            row(f"the same against run with max_length {SHORT_BUFFER}", through_run, baseline)
 
     prompt = text[: args.prefill]
-    for note, to_host in (("", False), (", mlx-lm's cache also copied to the host", True)):
+    for note, ours, to_host in (
+        ("generate", loop, False),
+        ("run", shared, False),
+        ("run, both copying", shared, True),
+    ):
         sides = (bind(ours.prefill, prompt), bind(native.prefill, prompt, to_host))
-        report(
-            f"{name}, prefill of {len(prompt)}{note}", *(bind(seconds_of, it, 3) for it in sides), args.rounds
+        row(f"prefill of {len(prompt)}, {note}", *(bind(seconds_of, it, 3) for it in sides))
+
+    reply = bind(loop.mean_seconds, text[: args.contexts[0]], args.reply)
+    for share in ACCEPTED_SHARES * (args.reply > 0):
+        row(
+            f"a token with {share:.0%} of guesses right, against none made",
+            bind(reply, share),
+            bind(reply, None),
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(ARCHITECTURES), choices=ARCHITECTURES)
+    parser.add_argument("--models", nargs="+", default=["135M", "1.7B"], choices=ARCHITECTURES)
     parser.add_argument("--contexts", nargs="+", type=int, default=[128, 4096])
     parser.add_argument("--prefill", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=48, help="timed tokens in a round")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--reply", type=int, default=0, help="also time speculation, over this many tokens")
     parser.add_argument("--kv-cache", default="device", choices=["device", "host"])
     args = parser.parse_args()
     print(f"{ort_mlx.get_device()}, kv_cache={args.kv_cache}, max_length {POSITIONS}")
     print("Milliseconds: median (10th to 90th percentile)\n")
-    print("| Work | ort-mlx | mlx-lm | Speed, ort-mlx / mlx-lm |\n|---|---|---|---|", flush=True)
+    print(
+        "| Work | ort-mlx | mlx-lm, unless the work says otherwise | Speed of ort-mlx |\n|---|---|---|---|",
+        flush=True,
+    )
     for name in args.models:
-        compare(name, args)
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(name, Path(scratch), args)
 
 
 if __name__ == "__main__":

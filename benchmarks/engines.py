@@ -18,11 +18,24 @@ def available(workload: Workload) -> list[str]:
     return [OURS, *[NATIVE] * bool(workload.native), *[WEBGPU] * has_webgpu, CPU]
 
 
-def session(engine: str, model: str | bytes, **our_options: str) -> ort.InferenceSession:
+def _options(engine: str) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = 3
     if engine == OURS:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    return options
+
+
+def generating_model(folder: Path) -> ort_mlx.generation.Model:
+    model = ort_mlx.load_model(folder, _options(OURS))
+    if not model.keeps_cache_on_device:
+        raise SystemExit(f"{folder} is not one partition on MLX")
+    return model
+
+
+def session(engine: str, model: str | bytes, **our_options: str) -> ort.InferenceSession:
+    options = _options(engine)
+    if engine == OURS:
         return ort_mlx.session(model, options, **our_options)
     if engine == CPU:
         return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -1,6 +1,9 @@
 """A Llama of drawn 4-bit weights, as onnxruntime-genai's builder makes it with `prune_lm_head`."""
 
+import json
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,13 +20,23 @@ class Architecture:
     heads: int
     key_heads: int
     hidden: int
+    # All layers have the first one's weights, which keeps a large model's file small.
+    repeats_a_layer: bool = False
+
+    def stored_as(self, matrix: str) -> str:
+        return re.sub(r"^\d+", "0", matrix) if self.repeats_a_layer else matrix
 
     @property
     def width(self) -> int:
         return self.heads * HEAD
 
 
-ARCHITECTURES = {"135M": Architecture(30, 9, 3, 1536), "1.7B": Architecture(24, 32, 32, 8192)}
+ARCHITECTURES = {
+    "135M": Architecture(30, 9, 3, 1536),
+    "1.7B": Architecture(24, 32, 32, 8192),
+    # So wide that a data-centre GPU is the limit, and not the host, as for a chat model on a Mac.
+    "wide": Architecture(32, 192, 48, 49152, repeats_a_layer=True),
+}
 
 # The packed bytes, [rows, blocks, bytes], and the float16 scales, [rows, blocks]. The zero point is 8.
 Matrix = tuple[np.ndarray, np.ndarray]
@@ -45,7 +58,8 @@ def draw_matrices(size: Architecture) -> dict[str, Matrix]:
         "up": (size.hidden, size.width),
         "down": (size.width, size.hidden),
     }
-    layers = {f"{n}.{name}": draw(*shape) for n in range(size.layers) for name, shape in shapes.items()}
+    count = 1 if size.repeats_a_layer else size.layers
+    layers = {f"{n}.{name}": draw(*shape) for n in range(count) for name, shape in shapes.items()}
     return {"words": draw(VOCABULARY, size.width), **layers}
 
 
@@ -74,6 +88,7 @@ class Builder:
         return result
 
     def product(self, x: str, name: str) -> str:
+        name = self.size.stored_as(name)
         rows, blocks = self.matrices[name][1].shape
         layout = {"N": rows, "K": blocks * BLOCK, "bits": BITS, "block_size": BLOCK}
         return self.node(f"{MICROSOFT}.MatMulNBits", x, f"{name}.packed", f"{name}.scales", **layout)
@@ -132,3 +147,12 @@ def build(size: Architecture, matrices: dict[str, Matrix]) -> bytes:
         graph.input.append(info(f"past.{name}", half, ["B", size.key_heads, "P", HEAD]))
         graph.output.append(info(f"present.{name}", half, ["B", size.key_heads, "L", HEAD]))
     return builder.model.SerializeToString()
+
+
+def save(size: Architecture, matrices: dict[str, Matrix], folder: Path) -> Path:
+    """With as much of onnxruntime-genai's configuration as `ort_mlx.generate` reads."""
+    (folder / "model.onnx").write_bytes(build(size, matrices))
+    names = {f"past_{side}_names": f"past.%d.{side}" for side in ("key", "value")}
+    model = {"context_length": POSITIONS, "vocab_size": VOCABULARY, "decoder": {"inputs": names}}
+    (folder / "genai_config.json").write_text(json.dumps({"model": model}))
+    return folder

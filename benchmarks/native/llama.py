@@ -59,10 +59,10 @@ class Generator:
         keys, values = size.width, size.width + size.key_heads * HEAD
         for n, layer in enumerate(self.model.layers):
             for part, rows in {"q": slice(keys), "k": slice(keys, values), "v": slice(values, None)}.items():
-                assign(layer.self_attn[f"{part}_proj"], matrices / f"{n}.qkv", rows)
-            assign(layer.self_attn.o_proj, matrices / f"{n}.o")
+                assign(layer.self_attn[f"{part}_proj"], matrices / size.stored_as(f"{n}.qkv"), rows)
+            assign(layer.self_attn.o_proj, matrices / size.stored_as(f"{n}.o"))
             for part in ("gate", "up", "down"):
-                assign(layer.mlp[f"{part}_proj"], matrices / f"{n}.{part}")
+                assign(layer.mlp[f"{part}_proj"], matrices / size.stored_as(f"{n}.{part}"))
         mx.eval(self.model.parameters())
         self.cache = cache.make_prompt_cache(self.model)
 
@@ -76,6 +76,10 @@ class Generator:
         mx.eval(results)
         on_host = [np.array(it) for it in results]
         return on_host[0][0]
+
+    def step(self, token: int) -> np.ndarray:
+        """The logits after one more token."""
+        return np.array(self.model(mx.array([[token]]), self.cache)[0, 0])
 
     def step_seconds(self, context: int, tokens: int) -> list[float]:
         """Rewinds to `context`, and times each later token."""
