@@ -11,9 +11,7 @@ use serde_json::Value;
 const RUNTIME_FOLDER: &str = "ort_mlx.libs";
 
 fn main() {
-    let shims = ["errors.c", "buffers.cpp", "census.cpp", "settings.cpp", "tape.cpp", "graph_walk.h"]
-        .map(|it| format!("src/mlx/{it}"));
-    for path in ["build.rs", "vendor", "include"].map(String::from).into_iter().chain(shims) {
+    for path in ["build.rs", "vendor", "include", "src/mlx/cpp"] {
         println!("cargo::rerun-if-changed={path}");
     }
     for name in ["MLX_DIR", "ORT_INCLUDE_DIR", "ORT_MLX_MACOS"] {
@@ -85,7 +83,7 @@ fn build_mlx_c(source: &Path, mlx: &Path) {
         .build();
     println!("cargo::rustc-link-search=native={}", installed.join("lib").display());
     println!("cargo::rustc-link-lib=static=mlxc");
-    cc::Build::new().file("src/mlx/errors.c").flag("-fvisibility=hidden").compile("mlxc_errors");
+    cc::Build::new().file("src/mlx/cpp/errors.c").flag("-fvisibility=hidden").compile("mlxc_errors");
 }
 
 /// The C compiler's header folders. PyPI's libclang brings no headers of its own.

@@ -1,9 +1,13 @@
 import collections
+import contextlib
+import ctypes
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import ort_mlx
 import pytest
+from ort_mlx.cli import report
 
 pytest.register_assert_rewrite("harness")
 
@@ -15,16 +19,22 @@ def pytest_addoption(parser):
     parser.addoption(
         "--host-kernels", action="store_true", help="run kernel text on the host; needs a debug build"
     )
+    parser.addoption(
+        "--in-place", action="store_true", help="read inputs in place, as Metal does; needs a debug build"
+    )
     parser.addoption("--seeds", type=int, help="cases for each property (default 25, or 400 with --full)")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
     config.addinivalue_line("markers", "host_kernels: runs only with --host-kernels")
+    config.addinivalue_line("markers", "in_place: runs only with --in-place")
+    if config.getoption("in_place"):
+        ctypes.CDLL(ort_mlx.get_library_path()).ort_mlx_lend_inputs()
 
 
 def pytest_collection_modifyitems(config, items):
-    for marker in ("full", "host_kernels"):
+    for marker in ("full", "host_kernels", "in_place"):
         if not config.getoption(marker):
             items[:] = [item for item in items if marker not in item.keywords]
 
@@ -32,8 +42,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter):
     """Sums what the generated tests counted."""
     totals = collections.Counter()
-    for report in terminalreporter.stats.get("passed", []):
-        totals.update(dict(report.user_properties))
+    for result in terminalreporter.stats.get("passed", []):
+        totals.update(dict(result.user_properties))
     for what, count in totals.items():
         terminalreporter.write_line(f"{count:,} {what}")
 
@@ -57,3 +67,18 @@ def host_runner(installed_runner):
 @pytest.fixture
 def seeds(request):
     return range(request.config.getoption("--seeds") or (400 if request.config.getoption("--full") else 25))
+
+
+@pytest.fixture
+def graphs():
+    """Gives the event of each graph that this thread has made, and not just replayed, since its last call."""
+    with contextlib.ExitStack() as stack:
+        events = stack.enter_context(report.collecting())
+
+        def take():
+            nonlocal events
+            stack.close()
+            made, events = report.of_kind(events, "graph"), stack.enter_context(report.collecting())
+            return made
+
+        yield take

@@ -14,6 +14,7 @@ from harness import (
     on_mlx,
     parse,
     placement,
+    primitives,
     with_fallback,
 )
 
@@ -159,3 +160,22 @@ def test_the_bodies_of_a_declined_node_still_run_on_mlx(capfd):
     for flag in (YES, NO):
         feed = {"c": flag, "x": normal(4, 4, dtype="f8")}
         assert_same(session.run(None, feed), on_cpu(model).run(None, feed))
+
+
+CHAINED_BRANCHES = """g (float[N] x, int64[K] i, bool c) => (y) <int64 two = {2}> {
+    j = Neg(i) [look] a = Gather(x, j) count = Size(a) many = Greater(count, two)
+    b = If(c) <then_branch = t () => (float[K] p) { p = Exp(a) },
+               else_branch = e () => (float[K] q) { q = Abs(a) }>
+    d = If(many) <then_branch = t () => (float[K] r) { r = Sin(b) },
+                  else_branch = e () => (float[K] s) { s = Cos(b) }>
+    y = Add(d, a) }"""
+
+
+@pytest.mark.skipif(RUNTIME < (1, 27), reason="the bodies are partitions of their own")
+def test_branches_on_host_values_join_one_graph():
+    model = parse(CHAINED_BRANCHES)
+    feeds = [{"x": normal(4), "i": i64(i), "c": np.array(c)} for i in ([1], [0, 3, 2]) for c in (True, False)]
+    check(model, *feeds)
+    session = on_mlx(model)
+    assert [len(primitives(session, feed)) for feed in feeds] == [1] * 4
+    check_error(session, feeds[0] | {"i": i64([9])}, 'Gather "look": index -9 is out of range')

@@ -1,6 +1,5 @@
 """What a run of each benchmark costs, counted on the CPU device so that all machines agree."""
 
-import re
 from typing import NamedTuple
 
 import corpus
@@ -59,17 +58,17 @@ def test_every_benchmark_is_counted():
 
 
 @pytest.mark.parametrize(("name", "feed", "expected"), CASES)
-def test_counts(name, feed, expected, tmp_path, capfd):
+def test_counts(name, feed, expected, tmp_path):
     workload, sessions = WORKLOADS[name], []
     for model in models_of(workload, tmp_path):
         options = ort.SessionOptions()
-        options.log_severity_level = 0
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         sessions.append(ort_mlx.session(model, options, device="cpu", **workload.options))
     run = workload.drive(*sessions)
-    run(feed)
-    attention = re.findall(r"(\d+) attention calls that Metal fuses, (\d+) that", capfd.readouterr().err)
+    with report.collecting() as events:
+        run(feed)
+    graphs = report.of_kind(events, "graph")
     run(feed)
     with report.collecting(count=True) as events:
         run(feed)
@@ -78,6 +77,6 @@ def test_counts(name, feed, expected, tmp_path, capfd):
         sum(len(placement(session)[0]) for session in sessions),
         len(evaluations),
         sum(sum(it["primitives"].values()) for it in evaluations),
-        *(sum(map(int, column)) for column in zip(*attention)),
+        *(sum(it[name] for it in graphs) for name in Counts._fields[3:]),
     )
     assert counted == expected, str(counted)

@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import re
 
 import numpy as np
 import onnxruntime as ort
@@ -256,13 +255,13 @@ def test_a_sliding_window_cache(mode, capacity, prompts):
 
 
 @both_modes
-def test_nothing_is_built_or_compiled_for_later_tokens(mode, capfd):
-    pair = Pair(sessions_for(decoder(), mode, log_level=0), 300)
+def test_nothing_is_built_or_compiled_for_later_tokens(mode, graphs):
+    pair = Pair(sessions_for(decoder(), mode), 300)
     pair.generate(3, 5)
-    assert re.search("compiled stage 1 of 1", capfd.readouterr().err)
+    assert "compiled" in [it["way"] for it in graphs()]
     for length in range(6, 270):
         pair.run(1, length)
-    assert not re.search("(built|recorded|compiled) stage", capfd.readouterr().err)
+    assert not graphs()
 
 
 def test_keys_and_values_of_different_lengths_are_refused():

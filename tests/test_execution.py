@@ -3,7 +3,6 @@
 import itertools
 import mmap
 import os
-import re
 import time
 
 import numpy as np
@@ -28,8 +27,17 @@ from harness import (
 from onnx import helper
 
 
-def traces(capfd):
-    return re.findall(r"(built|recorded|compiled) stage (\d+ of \d+)", capfd.readouterr().err)
+def ways(graphs):
+    return [it["way"] for it in graphs()]
+
+
+def stages(graphs):
+    return {(it["stage"], it["stages"]) for it in graphs()}
+
+
+def test_the_log_tells_how_a_graph_was_made(capfd):
+    on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), log_level=0).run(None, {"x": normal(2)})
+    assert "built stage 1 of 1: 1 steps, 0 attention calls that Metal fuses" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -40,21 +48,21 @@ def traces(capfd):
         ("never", ["built"] * 5),
     ],
 )
-def test_a_signature_is_compiled_when_the_option_says(compile, want, capfd):
-    session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), log_level=0, compile=compile)
+def test_a_signature_is_compiled_when_the_option_says(compile, want, graphs):
+    session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), compile=compile)
     for size in (2, 2, 2, 3, 2):
         x = normal(size)
         assert_same(session.run(None, {"x": x}), [-x])
-    assert [how for how, _ in traces(capfd)] == want
+    assert ways(graphs) == want
 
 
-def test_the_least_recently_used_signature_goes_first(capfd):
-    session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), log_level=0)
+def test_the_least_recently_used_signature_goes_first(graphs):
+    session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"))
 
     def run(*sizes):
         for size in sizes:
             session.run(None, {"x": normal(size)})
-        return [how for how, _ in traces(capfd)]
+        return ways(graphs)
 
     run(1, 1, 2, 2)
     for size in range(3, 1100):
@@ -62,13 +70,13 @@ def test_the_least_recently_used_signature_goes_first(capfd):
     assert run(1) == ["built"]
 
 
-def test_new_signatures_are_recorded_at_once_while_others_come_back(capfd):
-    session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"), log_level=0)
+def test_new_signatures_are_recorded_at_once_while_others_come_back(graphs):
+    session = on_mlx(parse("g (float[N] x) => (y) { y = Neg(x) }"))
 
     def run(*sizes):
         for x in map(normal, sizes):
             assert_same(session.run(None, {"x": x}), [-x])
-        return [how for how, _ in traces(capfd)]
+        return ways(graphs)
 
     assert run(*np.repeat(range(1, 21), 2)) == ["built", "compiled"] * 20
     assert run(*range(21, 29), *range(21, 29)) == ["built"] * 8 + ["recorded"] * 8
@@ -102,7 +110,7 @@ def test_the_caller_spins_during_short_runs_only_if_it_may():
         assert awake > 2 * asleep
 
 
-def test_shape_arithmetic_cuts_no_stage(capfd):
+def test_shape_arithmetic_cuts_no_stage(graphs):
     model = parse(
         """g (float[A,B,C] x, int64[1] k) => (y) <int64[1] first = {0}, int64[1] rest = {-1}> {
             r = Relu(x) dims = Shape(r) lead = Slice(dims, first, rest)
@@ -110,18 +118,18 @@ def test_shape_arithmetic_cuts_no_stage(capfd):
             real = Cast <to = 1> (parts) whole = Ceil(real) count = Cast <to = 7> (whole)
             target = Concat <axis = 0> (count, rest) y = Reshape(r, target) }"""
     )
-    check(model, *({"x": normal(2, 3, 4), "k": i64([k])} for k in (1, 2, 4, 1)), log_level=0)
-    assert {stage for _, stage in traces(capfd)} == {"1 of 1"}
+    check(model, *({"x": normal(2, 3, 4), "k": i64([k])} for k in (1, 2, 4, 1)))
+    assert stages(graphs) == {(1, 1)}
 
 
-def test_a_size_computed_from_data_is_a_sync_point_inside_the_partition(capfd):
+def test_a_size_computed_from_data_is_a_sync_point_inside_the_partition(graphs):
     model = parse(
         """g (float[N] x) => (y) <int64 zero = {0}, int64 one = {1}> {
             total = ReduceSum <keepdims = 0> (x) count = Cast <to = 7> (total)
             steps = Range(zero, count, one) real = Cast <to = 1> (steps) y = Mul(real, total) }"""
     )
-    check(model, *({"x": f32([1, value])} for value in (2, 4.5, -9, 2000, 2)), log_level=0)
-    assert {stage for _, stage in traces(capfd)} == {"1 of 2", "2 of 2"}
+    check(model, *({"x": f32([1, value])} for value in (2, 4.5, -9, 2000, 2)))
+    assert stages(graphs) == {(1, 2), (2, 2)}
 
 
 def test_indices_computed_on_the_device_are_checked():
@@ -199,19 +207,19 @@ def test_page_aligned_inputs_that_are_also_outputs():
         assert_same([a, b], [before[1], -before[0]])
 
 
-def test_an_exported_decoder_compiles_nothing_for_later_tokens(capfd):
+def test_an_exported_decoder_compiles_nothing_for_later_tokens(graphs):
     model = parse(
         """g (float[1,2,1,8] x, float[1,2,P,8] past) => (y, present) {
             a = Tanh(x) q = Mul(a, x) present = Concat <axis = 2> (past, a)
             keys = Transpose <perm = [0, 1, 3, 2]> (present) s = MatMul(q, keys) w = Softmax(s)
             mixed = MatMul(w, present) gate = Sigmoid(mixed) y = Mul(mixed, gate) }"""
     )
-    ours, reference = on_mlx(model, log_level=0), on_cpu(model)
+    ours, reference = on_mlx(model), on_cpu(model)
     for generation in range(2):
         for length in range(1, 9):
             feed = {"x": normal(1, 2, 1, 8), "past": normal(1, 2, length, 8)}
             assert_same(ours.run(None, feed), reference.run(None, feed))
-        assert [how for how, _ in traces(capfd)] == ([] if generation else ["built", "compiled"])
+        assert ways(graphs) == ([] if generation else ["built", "compiled"])
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,11 @@ def fusions(capfd, inputs, body, feeds, outputs="y", opset=17, **weights):
     return capfd.readouterr().err
 
 
+def attention_calls(graphs):
+    """For each graph, how many Metal fuses and how many it does not."""
+    return {(it["attention_fused_on_metal"], it["attention_unfused_on_metal"]) for it in graphs()}
+
+
 def applied(log):
     found = re.search(r"fused: ([\w, ]+)", log)
     return found[1] if found else ""
@@ -138,13 +143,11 @@ def heads(queries, keys, size=32, key_heads=2, batch=2):
 
 
 @pytest.mark.parametrize("body", ATTENTION)
-def test_attention_lands_on_a_path_that_metal_fuses(body, capfd):
+def test_attention_lands_on_a_path_that_metal_fuses(body, capfd, graphs):
     feeds = [heads(20, 20), heads(1, 9), heads(12, 5, size=40), heads(9, 9, size=64, key_heads=1)]
     log = fusions(capfd, HEADS, body, feeds, minus_infinity=f32(-np.inf))
     assert applied(log) == "1 attention"
-    assert set(re.findall(r"\d+ attention calls.*?not", log)) == {
-        "1 attention calls that Metal fuses, 0 that it does not"
-    }
+    assert attention_calls(graphs) == {(1, 0)}
 
 
 @pytest.mark.parametrize("fill", [-np.inf, np.inf, np.nan])
@@ -174,10 +177,9 @@ def test_queries_that_are_scaled_before_they_are_split(body, outputs, want, capf
     assert applied(fusions(capfd, inputs, body, feeds, outputs, **shapes)) == want
 
 
-def test_attention_that_metal_cannot_fuse_is_counted(capfd):
-    assert "0 attention calls that Metal fuses, 1 that it does not" in fusions(
-        capfd, HEADS, ATTENTION[0], [heads(20, 20, size=160)]
-    )
+def test_attention_that_metal_cannot_fuse_is_counted(capfd, graphs):
+    fusions(capfd, HEADS, ATTENTION[0], [heads(20, 20, size=160)])
+    assert attention_calls(graphs) == {(0, 1)}
 
 
 @pytest.mark.parametrize(
@@ -293,12 +295,12 @@ MAPS = "w = Softmax <axis = -1> (m) maps = Reshape(w, there) r = Reshape(maps, b
 @pytest.mark.parametrize(
     ("there", "back", "kernels"), [([2, 3, 9, 9], [6, -1, 9], 1), ([2, 3, 9, 9], [1, 54, 9], 0)]
 )
-def test_attention_with_reshaped_scores(body, there, back, kernels, capfd):
+def test_attention_with_reshaped_scores(body, there, back, kernels, capfd, graphs):
     feed = {"q": normal(6, 9, 4), "k": normal(6, 4, 9), "v": normal(6, 9, 3), "mask": normal(2, 1, 9, 9)}
     inputs = "float[A,B,C] q, float[A,C,D] k, float[?,D,E] v, float[?,1,B,D] mask"
     log = fusions(capfd, inputs, body, [feed], there=i64(there), back=i64(back))
     assert applied(log) == "1 attention"
-    assert f"{kernels} attention calls that Metal fuses, 0 that" in log
+    assert attention_calls(graphs) == {(kernels, 0)}
 
 
 @pytest.mark.parametrize(("axis", "expanded"), [(2, [2, 2, 3, 7, 8]), (1, [2, 3, 2, 7, 8])])

@@ -1,7 +1,5 @@
 """Our kernels against float64: on the GPU, on the host with --host-kernels, or else their composed forms."""
 
-import re
-
 import kernel_cases as cases
 import numpy as np
 import ort_mlx
@@ -13,18 +11,19 @@ TOLERANCES = {"f4": 1e-5, "f2": 4e-3, "bf16": 3e-2}
 
 
 @pytest.fixture
-def run(host_runner, capfd):
+def run(host_runner, capfd, graphs):
     """Runs a model, and asserts that the kernels did the work wherever they can."""
     sessions, launches_kernels = {}, host_runner is not None or ort_mlx.get_device() != "cpu"
 
     def run(model, feed, launches):
         if id(model) not in sessions:
-            sessions[id(model)] = model, on_mlx(model, 0, compile="never" if host_runner else "always")
+            sessions[id(model)] = model, on_mlx(model, 2, compile="never" if host_runner else "always")
         capfd.readouterr()
+        graphs()
         results, log = sessions[id(model)][1].run(None, feed), capfd.readouterr().err
         assert not host_runner or not host_runner.findings, host_runner.findings[0]
         assert "first-use check" not in log
-        assert set(re.findall(r"(\d+) launches of our own", log)) <= {str(launches * launches_kernels)}
+        assert {it["launches"] for it in graphs()} <= {launches * launches_kernels}
         return results
 
     return run

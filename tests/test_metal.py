@@ -1,7 +1,6 @@
 """The ways round Metal's faults that no argument shows are in the graph. Those for the others are held by
 `mlx/guard.rs`, which fails their cases in test_suites.py on every back end."""
 
-import re
 import subprocess
 import sys
 
@@ -61,23 +60,21 @@ def test_a_transposed_convolution_runs_in_phases():
     assert ort_mlx.memory()[-1]["weights"] == w.nbytes // 5 * 8
 
 
-def half_calls(model, feed, capfd):
+def half_calls(model, feed, graphs):
     """For each graph of a first run, its attention calls in half precision."""
-    session = on_mlx(model, 0)
-    capfd.readouterr()
-    session.run(None, feed)
-    return [int(it) for it in re.findall(r"(\d+) in half precision", capfd.readouterr().err)]
+    on_mlx(model).run(None, feed)
+    return [it["attention_in_half_precision"] for it in graphs()]
 
 
-def test_unfused_attention_is_in_float32(capfd):
+def test_unfused_attention_is_in_float32(graphs):
     model, [feed] = cases.case_half_scores()
-    assert half_calls(model, feed, capfd) == [0]
+    assert half_calls(model, feed, graphs) == [0]
 
 
-def test_grouped_attention_that_is_infinite_is_repeated_in_float32(capfd):
+def test_grouped_attention_that_is_infinite_is_repeated_in_float32(graphs):
     model, [feed] = cases.case_half_partial_sums()
-    assert half_calls(model, feed | {"v": feed["v"] * 0}, capfd) == [1]
-    assert half_calls(model, feed | {"v": feed["v"] * np.float16(np.inf)}, capfd) == [1, 0]
+    assert half_calls(model, feed | {"v": feed["v"] * 0}, graphs) == [1]
+    assert half_calls(model, feed | {"v": feed["v"] * np.float16(np.inf)}, graphs) == [1, 0]
 
 
 def test_only_resident_weights_are_wired():

@@ -9,7 +9,6 @@ mod control;
 mod load;
 mod partition;
 mod pending;
-mod repeats;
 mod stage;
 mod stretch;
 mod trace;

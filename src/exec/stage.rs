@@ -25,12 +25,39 @@ struct GraphRun<'a> {
     stage: &'a Stage,
     /// By stretch.
     histories: &'a [Arc<History>],
-    /// By stretch.
-    ways: Vec<Way>,
-    /// Logged afterwards, since only the caller's thread calls ONNX Runtime.
-    notes: Vec<(Level, String)>,
+    /// Reported afterwards, since only the caller's thread calls ONNX Runtime.
+    made: Option<Made>,
+    warnings: Vec<String>,
     /// Each step and its seconds, if the run is profiled.
     times: Option<Vec<(Arc<str>, f64)>>,
+}
+
+/// How a graph came about, unless all of it that can be was replayed.
+#[derive(serde::Serialize)]
+#[serde(tag = "event", rename = "graph")]
+struct Made {
+    way: &'static str,
+    /// From 1.
+    stage: usize,
+    stages: usize,
+    steps: usize,
+    replayed_steps: usize,
+    #[serde(flatten)]
+    tally: mlx::Tally,
+}
+
+impl std::fmt::Display for Made {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { way, stage, stages, steps, replayed_steps, tally } = self;
+        write!(
+            f,
+            "{way} stage {stage} of {stages}: {steps} steps, {} attention calls that Metal fuses, {} that it does not, {} in half precision; {} launches of our own kernels; {replayed_steps} steps were replayed",
+            tally.attention_fused_on_metal,
+            tally.attention_unfused_on_metal,
+            tally.attention_in_half_precision,
+            tally.launches,
+        )
+    }
 }
 
 impl Program {
@@ -48,8 +75,8 @@ impl Program {
             index,
             stage,
             histories: &self.histories[usize::from(pass.call.precautions.keeps_range)][index],
-            ways: Vec::new(),
-            notes: Vec::new(),
+            made: None,
+            warnings: Vec::new(),
             times: report::read(|it| it.profiles).then(Vec::new),
         };
         // A generation would keep the core busy throughout, and showed no gain from it.
@@ -63,10 +90,14 @@ impl Program {
                 }
                 Ok(outputs)
             });
-            run.notes.extend(kernels::take_warnings().into_iter().map(|warning| (Level::Warning, warning)));
+            run.warnings = kernels::take_warnings();
             results
         });
-        run.notes.iter().for_each(|(level, note)| self.settings.log.write(*level, note));
+        if let Some(made) = &run.made {
+            self.settings.log.write(Level::Verbose, &made.to_string());
+            report::add(|| serde_json::json!(made));
+        }
+        run.warnings.iter().for_each(|warning| self.settings.log.write(Level::Warning, warning));
         for (step, seconds) in run.times.iter().flatten() {
             report::add(|| serde_json::json!({ "event": "step", "label": **step, "seconds": seconds }));
         }
@@ -84,17 +115,14 @@ impl GraphRun<'_> {
             settings.compile != Compile::Never && self.times.is_none() && !call.precautions.avoids_tapes;
         let direct = Direct::new(Some(feed), may_compile && settings.fuses());
         let mut builder = Builder::new(self.program, self.pass, Some(&direct), &self.stage.live_in, inputs);
-        mlx::take_attention_counts();
-        mlx::replace_launch_count(0);
-        for (stretch, history) in self.stage.stretches.iter().zip(self.histories) {
-            let way = match &mut self.times {
-                Some(times) => add_and_time(&mut builder, stretch, feed, times).map(|()| Way::Built),
-                None if may_compile && stretch.can_compile => builder.add(stretch, history),
-                None => builder.add_directly(stretch).map(|()| Way::Built),
-            };
-            self.ways.push(way?);
-        }
-        self.note();
+        let add = |(stretch, history)| match &mut self.times {
+            Some(times) => add_and_time(&mut builder, stretch, feed, times).map(|()| Way::Built),
+            None if may_compile && stretch.can_compile => builder.add(stretch, history),
+            None => builder.add_directly(stretch).map(|()| Way::Built),
+        };
+        let stretches = self.stage.stretches.iter().zip(self.histories);
+        let (ways, tally) = mlx::tallied(|| stretches.map(add).collect::<Result<Vec<_>>>());
+        self.made = self.describe(&ways?, tally);
         check_fed_indices(&builder.checks.list, feed)?;
 
         let (mut outputs, mut arrays, mut pending) = (Vec::new(), Vec::new(), lock(&call.pending));
@@ -115,30 +143,24 @@ impl GraphRun<'_> {
         signature::join(&outputs, &mut arrays.into_iter())
     }
 
-    /// Silent when all that can be compiled was replayed.
-    fn note(&mut self) {
-        let ways = || self.stage.stretches.iter().zip(&self.ways);
+    /// `ways` is by stretch.
+    fn describe(&self, ways: &[Way], tally: mlx::Tally) -> Option<Made> {
+        let ways = || self.stage.stretches.iter().zip(ways);
         let steps = |wanted| ways().filter(|it| *it.1 == wanted).map(|it| it.0.steps.len()).sum::<usize>();
-        let (compiled, replayed) = (steps(Way::Compiled), steps(Way::Replayed));
-        if replayed > 0 && ways().all(|(stretch, &way)| way == Way::Replayed || !stretch.can_compile) {
-            return;
-        }
-        let (attention, launches) = (mlx::take_attention_counts(), mlx::replace_launch_count(0));
-        let note = format!(
-            "{} stage {} of {}: {} steps, {} attention calls that Metal fuses, {} that it does not, {} in half precision; {launches} launches of our own kernels; {replayed} steps were replayed",
-            match (compiled, steps(Way::Recorded)) {
+        let replayed_steps = steps(Way::Replayed);
+        let is_routine = ways().all(|(stretch, &way)| way == Way::Replayed || !stretch.can_compile);
+        (replayed_steps == 0 || !is_routine).then(|| Made {
+            way: match (steps(Way::Compiled), steps(Way::Recorded)) {
                 (0, 0) => "built",
                 (0, _) => "recorded",
                 _ => "compiled",
             },
-            self.index + 1,
-            self.program.plan.stages.len(),
-            self.stage.steps().count(),
-            attention.fused_on_metal,
-            attention.unfused_on_metal,
-            attention.in_half_precision,
-        );
-        self.notes.push((Level::Verbose, note));
+            stage: self.index + 1,
+            stages: self.program.plan.stages.len(),
+            steps: self.stage.steps().count(),
+            replayed_steps,
+            tally,
+        })
     }
 }
 

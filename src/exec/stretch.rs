@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::call::Pass;
-use super::repeats::{Call, Repeats};
 use super::trace::trace_step;
 use super::{Program, missing};
 use crate::error::Result;
@@ -23,7 +22,6 @@ pub struct Builder<'a> {
     direct: Option<&'a Direct<'a>>,
     /// By slot.
     values: Vec<Option<Value>>,
-    repeats: Repeats<'a>,
     pub checks: Checks,
 }
 
@@ -40,7 +38,6 @@ impl<'a> Builder<'a> {
             pass,
             direct,
             values: vec![None; program.plan.slots.len()],
-            repeats: Repeats::new(),
             checks: Checks::default(),
         };
         builder.store(slots, values);
@@ -63,15 +60,13 @@ impl<'a> Builder<'a> {
 
     pub fn add_step(&mut self, step: &'a Step) -> Result<()> {
         let operands = step.reads().map(|slot| self.get(slot).cloned()).collect::<Result<Vec<_>>>()?;
-        let call = Call::of(step, &operands);
-        let results = match call.as_ref().and_then(|call| self.repeats.get(call)) {
-            Some(earlier) => earlier.clone(),
-            None => {
-                let (slots, keeps_range) = (&self.program.plan.slots, self.pass.call.precautions.keeps_range);
-                trace_step(step, slots, operands, keeps_range, self.direct, &mut self.checks)?
-            }
-        };
-        self.repeats.extend(call.map(|call| (call, results.clone())));
+        let (slots, keeps_range) = (&self.program.plan.slots, self.pass.call.precautions.keeps_range);
+        let mut trace =
+            |operands| trace_step(step, slots, operands, keeps_range, self.direct, &mut self.checks);
+        let results = match self.direct.filter(|_| step.may_repeat) {
+            Some(direct) => direct.once(&step.recipe, operands.clone(), || trace(operands)),
+            None => trace(operands),
+        }?;
         for (slot, result) in step.outputs.iter().zip(results) {
             slot.inspect(|&slot| self.values[slot] = Some(result));
         }

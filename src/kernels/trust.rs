@@ -33,10 +33,9 @@ pub fn allows(
     if let Some(verdict) = VERDICTS.with_borrow(|verdicts| verdicts.get(&variant).copied()) {
         return Ok(verdict);
     }
-    let launches = mlx::replace_launch_count(0);
-    let verdict = trial()
-        .and_then(|pairs| pairs.iter().try_for_each(|(got, want)| agree(&got.to_host()?, &want.to_host()?)));
-    mlx::replace_launch_count(launches);
+    // Its launches are no part of the graph.
+    let (verdict, _) =
+        mlx::tallied(|| trial()?.iter().try_for_each(|(got, want)| agree(&got.to_host()?, &want.to_host()?)));
     if let Err(cause) = &verdict {
         let warning = format!(
             "the kernel {} with {settings:?} failed its first-use check, so a slower form runs; please report this: {cause}",

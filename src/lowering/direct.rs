@@ -1,10 +1,12 @@
 //! What a step can use only while MLX is not compiling it.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::cell::RefCell;
+use std::collections::HashMap;
 
-use super::{CallerCaches, Context};
+use super::{CallerCaches, Context, Value};
 use crate::error::Result;
+use crate::ir::{DType, Tensor};
 use crate::mlx::Array;
 
 pub struct Direct<'a> {
@@ -12,18 +14,46 @@ pub struct Direct<'a> {
     pub caches: Option<&'a dyn CallerCaches>,
     /// Whether the session lets MLX compile kernels.
     pub fuses: bool,
-    shared: RefCell<Vec<Shared>>,
+    made: RefCell<HashMap<Work, Made>>,
 }
 
-struct Shared {
-    arrays: Vec<Array>,
-    numbers: Vec<i64>,
-    result: Box<dyn Any>,
+/// The type of the result, a name for the work, and its operands.
+type Work = (TypeId, String, Vec<Identity>);
+/// The operands are kept, so that no address comes twice.
+type Made = (Box<dyn Any>, Vec<Value>);
+
+#[derive(PartialEq, Eq, Hash)]
+enum Identity {
+    Host(Tensor),
+    Device(usize),
 }
 
 impl<'a> Direct<'a> {
     pub fn new(caches: Option<&'a dyn CallerCaches>, fuses: bool) -> Self {
-        Self { caches, fuses, shared: RefCell::default() }
+        Self { caches, fuses, made: RefCell::default() }
+    }
+
+    /// Makes a `T` once for all steps that give the same name and operands, which must determine it. Each layer
+    /// of a decoder works on the mask and the positions by itself, and only a run shows that work to be the same.
+    pub fn once<T: Any + Clone>(
+        &self,
+        name: &str,
+        operands: Vec<Value>,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let identity = |operand: &Value| match operand {
+            Value::Host(tensor) | Value::Both(tensor, _) => Some(Identity::Host(tensor.clone())),
+            Value::Device(array) => Some(Identity::Device(array.address())),
+            _ => None,
+        };
+        let Some(identities) = operands.iter().map(identity).collect() else { return make() };
+        let work = (TypeId::of::<T>(), name.into(), identities);
+        if let Some(earlier) = self.made.borrow().get(&work).and_then(|made| made.0.downcast_ref::<T>()) {
+            return Ok(earlier.clone());
+        }
+        let result = make()?;
+        self.made.borrow_mut().insert(work, (Box::new(result.clone()), operands));
+        Ok(result)
     }
 }
 
@@ -33,8 +63,7 @@ impl Context<'_> {
         self.direct.is_some_and(|direct| direct.fuses)
     }
 
-    /// Makes a `T` once for all steps that give the same arrays and numbers, which must determine it.
-    /// In a compiled graph MLX merges such repeats itself.
+    /// As `Direct::once`, where the type names the work. In a compiled graph MLX merges such repeats itself.
     pub fn once<T: Any + Clone>(
         &mut self,
         arrays: Vec<Array>,
@@ -42,17 +71,8 @@ impl Context<'_> {
         make: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let Some(direct) = self.direct else { return make(self) };
-        let same_arrays = |it: &Shared| {
-            it.arrays.len() == arrays.len() && it.arrays.iter().zip(&arrays).all(|(a, b)| a.is_same(b))
-        };
-        let earlier = |it: &Shared| {
-            it.result.downcast_ref::<T>().filter(|_| it.numbers == numbers && same_arrays(it)).cloned()
-        };
-        if let Some(result) = direct.shared.borrow().iter().find_map(earlier) {
-            return Ok(result);
-        }
-        let result = make(self)?;
-        direct.shared.borrow_mut().push(Shared { arrays, numbers, result: Box::new(result.clone()) });
-        Ok(result)
+        let operands =
+            arrays.into_iter().map(Value::from).chain([Tensor::vector(DType::I64, numbers).into()]);
+        direct.once("", operands.collect(), || make(self))
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::call::{ArrayList, build, check, int, ints, last_error, mlx_dtype, our_dtype, stream_for};
-use super::views::Origin;
+use super::ops::Origin;
 use super::{census, device, guard, sys};
 use crate::bulk;
 use crate::error::{Error, Result};
@@ -19,34 +19,6 @@ pub struct Array(Arc<Handle>);
 
 /// Finds an array again without keeping it alive.
 pub struct WeakArray(Weak<Handle>);
-
-/// An array that may lie in someone else's memory.
-pub struct Loan<'a> {
-    pub array: Array,
-    bytes: &'a [u8],
-}
-
-impl Loan<'_> {
-    /// Whether Metal can read it in place, and gains by that.
-    pub fn suits(tensor: &TensorView) -> bool {
-        /// The size of Metal's pages.
-        const PAGE: usize = 16 << 10;
-        /// Below this a copy is cheaper than mapping pages for the GPU is likely to be.
-        const LEAST: usize = 16 * PAGE;
-
-        tensor.bytes().len() >= LEAST && tensor.bytes().as_ptr().addr().is_multiple_of(PAGE)
-    }
-
-    /// Otherwise the array is a copy, and the loan need not be held.
-    pub fn is_in_place(&self) -> bool {
-        !self.bytes.is_empty()
-    }
-
-    /// Whether these elements lie in the borrowed memory.
-    pub fn backs(&self, view: &TensorView) -> bool {
-        self.bytes.as_ptr_range().contains(&view.bytes().as_ptr())
-    }
-}
 
 struct Handle {
     raw: sys::mlx_array,
@@ -179,42 +151,6 @@ impl Array {
         }
         bulk::copy(copies);
         Ok(arrays)
-    }
-
-    /// Uploads a run's inputs. With `in_place`, Metal reads large, page-aligned ones where they lie.
-    ///
-    /// A loan must be held until all that reads it is evaluated, or MLX may write a result over the
-    /// tensor. Results that `Loan::backs` must be copied before the loan ends.
-    pub fn borrow_all<'a>(tensors: &[&'a TensorView], in_place: bool) -> Result<Vec<Loan<'a>>> {
-        let stays = |it: &TensorView| in_place && Loan::suits(it);
-        let moving: Vec<_> = tensors.iter().copied().filter(|it| !stays(it)).collect();
-        let mut copies = Self::upload_all(&moving)?.into_iter();
-        let loan = |&tensor: &&'a TensorView| match stays(tensor) {
-            true => Self::wrap(tensor),
-            false => Ok(Loan { array: copies.next().expect("one for each"), bytes: &[] }),
-        };
-        tensors.iter().map(loan).collect()
-    }
-
-    /// Other back ends than Metal copy it.
-    fn wrap<'a>(tensor: &'a TensorView) -> Result<Loan<'a>> {
-        extern "C" fn not_ours_to_free(_: *mut c_void) {}
-
-        let bytes = tensor.bytes();
-        guard::shape(tensor.shape())?;
-        let (dims, rank, dtype) =
-            (ints(tensor.shape())?, int(tensor.shape().len())?, mlx_dtype(tensor.dtype()));
-        // SAFETY: there are as many bytes as the shape needs, and MLX writes to no array that has another holder.
-        let array = unsafe {
-            Self::adopt(sys::mlx_array_new_data_managed(
-                bytes.as_ptr().cast_mut().cast(),
-                dims.as_ptr(),
-                rank,
-                dtype,
-                Some(not_ours_to_free),
-            ))
-        };
-        Ok(Loan { array: array?, bytes })
     }
 
     fn copy_of(bytes: &[u8], shape: &[i64], dtype: DType) -> Result<Self> {

@@ -1,6 +1,6 @@
 //! Runs Metal text of our own: on Metal, and behind a header on CUDA.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZeroUsize;
@@ -10,7 +10,7 @@ use lru::LruCache;
 
 use super::call::{ArrayList, check, int, ints, mlx_dtype};
 use super::device::{self, Backend};
-use super::{Array, Tape, guard, sys};
+use super::{Array, Tape, guard, sys, tally};
 use crate::error::{Error, Result};
 use crate::ir::DType;
 
@@ -51,12 +51,6 @@ const KEPT_LAUNCHES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 thread_local! {
     /// MLX writes a kernel's source anew for each call, which takes longer than a small kernel runs.
     static RECENT: RefCell<LruCache<Signature, Tape>> = RefCell::new(LruCache::new(KEPT_LAUNCHES));
-    static LAUNCHES: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Returns the launches built on this thread so far, and counts on from `count`.
-pub fn replace_launch_count(count: usize) -> usize {
-    LAUNCHES.replace(count)
 }
 
 pub fn runs_custom_kernels() -> Result<bool> {
@@ -87,7 +81,7 @@ impl Kernel {
             #[cfg(not(debug_assertions))]
             Backend::Cpu => Err(Error::Internal("the CPU runs no custom kernel".into())),
         }?;
-        LAUNCHES.set(LAUNCHES.get() + 1);
+        tally::count(|it| it.launches += 1);
         outputs.try_into().map_err(|_| Error::Internal(format!("{} made other than {N} outputs", self.name)))
     }
 

@@ -32,8 +32,6 @@ pub struct DeviceInfo {
     pub description: String,
     /// Whether float32 products were seen to lose precision.
     pub rounds_to_tf32: bool,
-    /// Whether it can read the host's memory where it lies.
-    pub reads_in_place: bool,
 }
 
 /// What operations need to know of the selected device. Its handles are never freed.
@@ -105,16 +103,12 @@ fn describe(device: Device) -> Result<DeviceInfo> {
     let target = selected()?;
 
     if device == Device::Cpu {
-        return Ok(DeviceInfo { description: "cpu".into(), rounds_to_tf32: false, reads_in_place: false });
+        return Ok(DeviceInfo { description: "cpu".into(), rounds_to_tf32: false });
     }
 
     let name = Properties::of(target.handle)?.text(c"device_name").unwrap_or_default();
     let backend = if target.backend == Backend::Metal { "Metal" } else { "CUDA" };
-    Ok(DeviceInfo {
-        description: format!("gpu ({backend}, {name})"),
-        rounds_to_tf32: settle_tf32()?,
-        reads_in_place: target.backend == Backend::Metal,
-    })
+    Ok(DeviceInfo { description: format!("gpu ({backend}, {name})"), rounds_to_tf32: settle_tf32()? })
 }
 
 /// Turns TF32 off, unless the user has chosen. Returns whether a product is rounded to it.
@@ -146,6 +140,10 @@ pub(super) fn selected() -> Result<Target> {
         Some((_, target)) => Ok(target),
         None => Err(Error::Internal("an MLX operation was used outside the MLX thread".into())),
     }
+}
+
+pub(super) fn selected_backend() -> Result<Backend> {
+    Ok(selected()?.backend)
 }
 
 pub(super) fn target(device: Device) -> Result<Target> {

@@ -4,26 +4,20 @@
 //! types, and they accept empty arrays, which never reach MLX's kernels.
 
 mod array;
-mod attention;
 mod call;
 mod census;
 mod compile;
-mod convolution;
 mod custom;
 mod device;
-mod elementwise;
 pub mod guard;
 #[cfg(debug_assertions)]
 mod host_run;
-mod indexing;
-mod layout;
+mod lending;
 mod memory;
-mod products;
-mod random;
-mod reduction;
+mod ops;
+mod tally;
 mod tape;
 mod thread;
-mod views;
 mod wait;
 
 #[allow(
@@ -38,19 +32,17 @@ mod sys {
     include!(concat!(env!("OUT_DIR"), "/mlx_sys.rs"));
 }
 
-pub use array::{Array, Loan, WeakArray, evaluate, start};
-pub use attention::{Mask, take_attention_counts};
+pub use array::{Array, WeakArray, evaluate, start};
 pub use compile::Formula;
-pub use convolution::Convolution;
-pub use custom::{Kernel, Launch, Setting, THREADS, replace_launch_count, runs_custom_kernels};
+pub use custom::{Kernel, Launch, Setting, THREADS, runs_custom_kernels};
 pub use device::{Device, has_gpu, has_own_memory, open, recommended_memory};
-pub use elementwise::Operand;
-pub use indexing::Combine;
+pub use lending::{Lender, Loan};
 pub use memory::{
     Layout, active_memory, limit_spare_memory, limit_wired_memory, release_spare_memory, spare_memory,
     with_peak,
 };
-pub use products::QuantizedMatrix;
+pub use ops::{Combine, Convolution, Mask, Operand, QuantizedMatrix};
+pub use tally::{Tally, tallied};
 pub use tape::{Precomputed, Tape};
 pub use thread::{require_own_process, run, run_waiting};
 pub use wait::Wait;

@@ -18,7 +18,7 @@ use crate::ir::TensorView;
 use crate::log::Level;
 use crate::lowering::{CallerCache, Value};
 use crate::memory::Cache;
-use crate::mlx::{self, Array, Loan};
+use crate::mlx::{Array, Lender, Loan};
 use crate::options::KvCache;
 use crate::report;
 
@@ -32,7 +32,7 @@ pub trait Caller {
 /// A partition, and what is kept of its callers' tensors from one run to the next.
 pub struct Boundary {
     partition: Arc<Partition>,
-    reads_in_place: bool,
+    lender: Lender,
     kv_cache: KvCache,
     mirrors: Mirrors,
     /// Only a decoder has them.
@@ -41,10 +41,13 @@ pub struct Boundary {
 
 impl Boundary {
     pub fn new(partition: Arc<Partition>, kv_cache: KvCache) -> Result<Arc<Self>> {
+        let caches = partition.plan().slots.iter().filter(|it| it.present.is_some()).count();
+        // A mirror can be a view of an input, and outlives the run.
+        let lender = if caches > 0 { Lender::Copies } else { Lender::of(partition.settings().device)? };
         let boundary = Arc::new(Self {
-            reads_in_place: mlx::open(partition.settings().device)?.reads_in_place,
+            lender,
             kv_cache,
-            mirrors: Mirrors::new(partition.plan().slots.iter().filter(|it| it.present.is_some()).count()),
+            mirrors: Mirrors::new(caches),
             steady: partition.is_decoder().then(SteadyInputs::default),
             partition,
         });
@@ -98,9 +101,7 @@ impl Boundary {
     /// A value for each input, and the loans of those that are read where they lie.
     fn take_in<'a>(&self, tensors: &'a [TensorView]) -> Result<(Vec<Value>, Vec<Loan<'a>>)> {
         let plan = self.partition.plan();
-        // A mirror can be a view of an input, and outlives the run.
-        let lends = plan.inputs.iter().all(|&slot| plan.slots[slot].present.is_none());
-        let (mut values, mut for_device) = (vec![None; tensors.len()], Vec::new());
+        let (mut values, mut loans, mut copied) = (vec![None; tensors.len()], Vec::new(), Vec::new());
         for (input, (tensor, &slot)) in tensors.iter().zip(&plan.inputs).enumerate() {
             let info = &plan.slots[slot];
             if info.present.is_some() {
@@ -109,21 +110,23 @@ impl Boundary {
                     Some(Value::Caller(CallerCache { input, dtype, shape, can_grow: false }.into()));
             } else if info.on_host {
                 values[input] = Some(tensor.to_shared().into());
+            } else if self.lender.suits(tensor) {
+                let loan = self.lender.lend(tensor)?;
+                values[input] = Some(loan.array.clone().into());
+                loans.push(loan);
             } else {
-                for_device.push((input, tensor));
+                copied.push((input, tensor));
             }
         }
         if let Some(steady) = &self.steady {
-            let mut copied = for_device.clone();
-            copied.retain(|it| !(lends && self.reads_in_place && Loan::suits(it.1)));
             let found = steady.find(&copied, self.partition.settings().device)?;
-            for_device.retain(|it| !found.contains_key(&it.0));
+            copied.retain(|it| !found.contains_key(&it.0));
             found.into_iter().for_each(|(input, array)| values[input] = Some(array.into()));
         }
-        let (inputs, tensors): (Vec<_>, Vec<_>) = for_device.into_iter().unzip();
-        let mut loans = Array::borrow_all(&tensors, lends)?;
-        inputs.into_iter().zip(&loans).for_each(|(input, it)| values[input] = Some(it.array.clone().into()));
-        loans.retain(Loan::is_in_place);
+        let (inputs, tensors): (Vec<_>, Vec<_>) = copied.into_iter().unzip();
+        for (input, array) in inputs.into_iter().zip(Array::upload_all(&tensors)?) {
+            values[input] = Some(array.into());
+        }
         Ok((values.into_iter().map(|it| it.expect("each input took one of the ways")).collect(), loans))
     }
 

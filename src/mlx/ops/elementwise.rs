@@ -1,9 +1,9 @@
 //! Casts and elementwise operations.
 
-use super::Array;
-use super::call::{build, mlx_dtype, stream_for};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Number, shape};
+use crate::mlx::Array;
+use crate::mlx::call::{build, mlx_dtype, stream_for};
 
 /// The other side of an operation: an array of the same type, or a number, which takes that type.
 pub trait Operand {

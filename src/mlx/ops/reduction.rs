@@ -2,12 +2,12 @@
 //!
 //! MLX accumulates half precision in half precision, so everything here that sums goes through float32.
 
-use super::call::{build, int, ints};
-use super::device::{self, Backend};
-use super::guard::{self, Primitive};
-use super::{Array, sys};
 use crate::error::{Result, ensure};
 use crate::ir::{DType, Number};
+use crate::mlx::call::{build, int, ints};
+use crate::mlx::device::{self, Backend};
+use crate::mlx::guard::{self, Primitive};
+use crate::mlx::{Array, sys};
 
 macro_rules! reduce {
     ($array:expr, $axes:expr, $function:ident) => {{
@@ -159,6 +159,6 @@ impl Array {
 }
 
 /// The type that heavy kernels run in. The CPU's half-precision ones are slow and inexact.
-pub(super) fn kernel_dtype(dtype: DType) -> Result<DType> {
+pub(in crate::mlx) fn kernel_dtype(dtype: DType) -> Result<DType> {
     Ok(if device::selected()?.backend == Backend::Cpu { dtype.widened() } else { dtype })
 }

@@ -1,9 +1,9 @@
 //! Random numbers. The key is always explicit, since MLX's default one is shared with the user's own MLX.
 
-use super::call::{build, ints, stream_for};
-use super::{Array, guard, sys};
 use crate::error::Result;
 use crate::ir::DType;
+use crate::mlx::call::{build, ints, stream_for};
+use crate::mlx::{Array, guard, sys};
 
 impl Array {
     /// float32 in [0, 1), from this key of two uint32.

@@ -1,11 +1,11 @@
 //! Gathers and scatters. MLX checks no index, so callers pass only indices that they know are in range.
 //! A negative one counts from the end.
 
-use super::call::{ArrayList, build, check, int};
-use super::guard::{self, Primitive};
-use super::{Array, Operand, sys};
 use crate::error::{Result, ensure};
 use crate::ir::{DType, shape};
+use crate::mlx::call::{ArrayList, build, check, int};
+use crate::mlx::guard::{self, Primitive};
+use crate::mlx::{Array, Operand, sys};
 
 /// What a scatter does with the value that is already there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

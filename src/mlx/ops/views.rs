@@ -4,12 +4,12 @@
 //! evaluated it remembers what it is a view of, and later operations start from there. A view that nothing
 //! uses after all is never evaluated.
 
-use super::Array;
 use crate::error::Result;
 use crate::ir::shape;
+use crate::mlx::Array;
 
 #[derive(Clone)]
-pub(super) enum Origin {
+pub(in crate::mlx) enum Origin {
     Reshaped(Array),
     Transposed(Array, Vec<usize>),
     Narrowed {
@@ -39,7 +39,7 @@ impl Array {
         if let Origin::Front { buffer, .. } = self.origin()? { Some(buffer) } else { None }
     }
 
-    pub(super) fn join_by_shortcut(&self, next: &Self, on: usize) -> Option<Result<Self>> {
+    pub(in crate::mlx) fn join_by_shortcut(&self, next: &Self, on: usize) -> Option<Result<Self>> {
         let Origin::Front { buffer, axis } = self.origin()? else { return None };
         let (held, mut corner) = (self.shape()[axis], vec![0; self.rank()]);
         let end = held + next.shape()[axis];
@@ -63,7 +63,7 @@ impl Array {
         }
     }
 
-    pub(super) fn reshape_by_shortcut(&self, to: &[i64]) -> Option<Result<Self>> {
+    pub(in crate::mlx) fn reshape_by_shortcut(&self, to: &[i64]) -> Option<Result<Self>> {
         match self.origin()? {
             Origin::Reshaped(source) => Some(source.reshape(to)),
             // Splitting the whole's last axis instead gives all of its parts one reshape.
@@ -87,7 +87,7 @@ impl Array {
     }
 
     /// `order` must be a permutation of the axes.
-    pub(super) fn transpose_by_shortcut(&self, order: &[usize]) -> Option<Result<Self>> {
+    pub(in crate::mlx) fn transpose_by_shortcut(&self, order: &[usize]) -> Option<Result<Self>> {
         match self.origin() {
             Some(Origin::Transposed(source, first)) => {
                 Some(source.transpose(&order.iter().map(|&axis| first[axis]).collect::<Vec<_>>()))
@@ -105,7 +105,7 @@ impl Array {
     }
 
     /// Does elementwise work in the shape that an operand was reshaped from, if the others can follow for free.
-    pub(super) fn unreshaped<const N: usize>(
+    pub(in crate::mlx) fn unreshaped<const N: usize>(
         operands: [&Self; N],
         work: impl FnOnce([&Self; N]) -> Result<Self>,
     ) -> Result<Self> {
@@ -139,7 +139,7 @@ impl Array {
     }
 
     /// Does work that maps each row of the last axis to a new one, in the shape that the rows came in.
-    pub(super) fn by_rows(&self, work: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+    pub(in crate::mlx) fn by_rows(&self, work: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
         match self.source_of_rows() {
             Some(source) => {
                 let rows = work(&source)?;
@@ -150,7 +150,7 @@ impl Array {
     }
 
     /// Does work that treats each position of `axis` alike to all parts at once, if they make up one array.
-    pub(super) fn together<const N: usize>(
+    pub(in crate::mlx) fn together<const N: usize>(
         parts: [&Self; N],
         axis: usize,
         work: impl Fn(&Self) -> Result<Self>,

@@ -1,11 +1,11 @@
 //! Convolutions.
 
-use super::call::{build, int, ints};
-use super::guard::{self, Fault, Primitive};
 use super::reduction::kernel_dtype;
-use super::{Array, Operand};
 use crate::error::Result;
 use crate::ir::shape;
+use crate::mlx::call::{build, int, ints};
+use crate::mlx::guard::{self, Fault, Primitive};
+use crate::mlx::{Array, Operand};
 
 /// Each list has one entry for each of the one to three spatial axes.
 #[derive(Debug, Clone)]

@@ -1,14 +1,12 @@
 //! Scaled dot-product attention, steered onto the path that Metal fuses.
 
-use std::cell::Cell;
-
-use super::call::build;
-use super::device::{self, Backend};
-use super::guard::{self, AttentionSizes};
 use super::reduction::kernel_dtype;
-use super::{Array, Operand};
 use crate::error::{Result, ensure};
 use crate::ir::{DType, shape};
+use crate::mlx::call::build;
+use crate::mlx::device::{self, Backend};
+use crate::mlx::guard::{self, AttentionSizes};
+use crate::mlx::{Array, Operand, tally};
 
 #[derive(Clone)]
 pub enum Mask {
@@ -17,22 +15,6 @@ pub enum Mask {
     Causal,
     /// Added to the scores. It must have been through `Array::to_attention_mask`.
     Additive(Array),
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct AttentionCounts {
-    pub fused_on_metal: usize,
-    pub unfused_on_metal: usize,
-    pub in_half_precision: usize,
-}
-
-thread_local! {
-    static COUNTS: Cell<AttentionCounts> = Cell::default();
-}
-
-/// The attention calls built on this thread since the last look.
-pub fn take_attention_counts() -> AttentionCounts {
-    COUNTS.take()
 }
 
 impl Array {
@@ -96,10 +78,11 @@ impl Array {
         if fused_head.is_none() && is_half {
             return self.widened(|q| q.attend(&keys.widen()?, &values.widen()?, scale, mask, sinks));
         }
-        let mut counts = COUNTS.get();
-        counts.in_half_precision += usize::from(is_half);
-        *(if fused_head.is_some() { &mut counts.fused_on_metal } else { &mut counts.unfused_on_metal }) += 1;
-        COUNTS.set(counts);
+        tally::count(|it| {
+            it.attention_in_half_precision += usize::from(is_half);
+            it.attention_fused_on_metal += usize::from(fused_head.is_some());
+            it.attention_unfused_on_metal += usize::from(fused_head.is_none());
+        });
         let backend = device::selected()?.backend;
         if fused_head.is_none() || backend == Backend::Cpu {
             guard::tensor(&scores, self.dtype())?;

@@ -2,13 +2,13 @@
 
 use std::ffi::CStr;
 
-use super::call::{ArrayList, build, check, int};
-use super::device::{self, Backend, Device};
-use super::guard::{self, Fault, Primitive};
 use super::reduction::kernel_dtype;
-use super::{Array, Operand, sys};
 use crate::error::{Error, Result, ensure};
 use crate::ir::{DType, shape};
+use crate::mlx::call::{ArrayList, build, check, int};
+use crate::mlx::device::{self, Backend, Device};
+use crate::mlx::guard::{self, Fault, Primitive};
+use crate::mlx::{Array, Operand, sys};
 
 /// `N` rows of `K` weights, each `scale * q + bias` with one scale and bias for each group in a row.
 pub struct QuantizedMatrix {

@@ -27,3 +27,10 @@ extern "C" const void* ort_mlx_buffer_of(const void* array, size_t* offset, size
   *size = it.data_shared_ptr() ? it.buffer_size() : 0;
   return it.data_shared_ptr().get();
 }
+
+// For tests: puts `data` in place of the buffer of `it`, as Metal does with memory that it can wrap. The CPU's
+// allocator keeps a buffer's size in the word before it, which MLX reads only to choose between a view and a copy.
+extern "C" void ort_mlx_lend_on_cpu(mlx::core::array* it, void* data, void (*end)()) noexcept {
+  using namespace mlx::core::allocator;
+  it->set_data(Data(Buffer(static_cast<size_t*>(data) - 1), [end](Buffer) { end(); }));
+}

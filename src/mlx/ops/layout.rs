@@ -1,10 +1,10 @@
 //! Operations that move or view elements without computing on them.
 
-use super::call::{ArrayList, build, int, ints, stream_for};
 use super::views::Origin;
-use super::{Array, Operand, guard};
 use crate::error::{Result, ensure};
 use crate::ir::shape::{self, Span};
+use crate::mlx::call::{ArrayList, build, int, ints, stream_for};
+use crate::mlx::{Array, Operand, guard};
 
 impl Array {
     pub fn reshape(&self, to: &[i64]) -> Result<Self> {
