@@ -51,6 +51,16 @@ def test_a_failure_reaches_only_its_own_reply(tmp_path):
     assert bad.finish_reason == "error"
 
 
+def test_a_sequence_that_fails_in_a_batch_leaves_the_others_whole(tmp_path):
+    places = np.random.default_rng(0).normal(0, 0.5, (20, WIDTH))
+    ours = load(save(tmp_path, model := build("joined", places=places)))
+    bad, good = generate(ours, drawn(15)), generate(ours, drawn(2), max_tokens=14)
+    assert good.tokens() == Reference(model).greedy(drawn(2), 14)
+    assert [next(bad).id for _ in range(6)] == Reference(model).greedy(drawn(15), 6)
+    with pytest.raises(RuntimeError, match="index 20 is out of range"):
+        next(bad)
+
+
 def test_a_chosen_token_that_the_model_cannot_read(tmp_path):
     head = np.zeros((WIDTH, VOCABULARY))
     model = build(

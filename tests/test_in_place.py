@@ -63,6 +63,20 @@ def test_one_buffer_as_input_and_output(body):
         assert_same([y], [want])
 
 
+@pytest.mark.parametrize("body", ["y = Neg(x) z = Reshape(x, square)", "z = Reshape(x, square) y = Neg(x)"])
+@pytest.mark.parametrize("overwriting", ["y", "z"])
+def test_a_view_of_an_input_that_another_output_overwrites(body, overwriting):
+    model = parse(f"g (float[A,B] x) => (y, z) {{ {body} }}", **CONSTANTS)
+    ours, x = on_mlx(model), normal(4, 4)
+    want, binding = {"y": -x, "z": x.copy()}, ours.io_binding()
+    binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(x))
+    got = {name: x if name == overwriting else np.zeros_like(x) for name in want}
+    for name, buffer in got.items():
+        binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(buffer))
+    ours.run_with_iobinding(binding)
+    assert_same(list(got.values()), list(want.values()))
+
+
 def test_a_failed_run_keeps_no_input():
     session = on_mlx(parse("g (float[N] x, int64[A,B] i) => (y) { j = Neg(i) y = Gather(x, j) }"))
     for _ in range(3):

@@ -1,5 +1,6 @@
 """A decoder's inputs for each step, and what its form allows the loop to do."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,19 +57,24 @@ class Decoder:
 
     def feed(self, held: list[int], added: int, tokens: list[list[int]] | None, fixed: Feed) -> Feed:
         """All but the caches, for sequences that each get `added` tokens."""
-        longest, steps = max(held), np.arange(added)
-        mask = np.zeros((len(held), longest + added), np.int64)
-        for row, count in zip(mask, held):
-            row[self.first_row(count, longest) :][: count + added] = 1
-        feed: dict[str, Tensor | Handle] = {
-            **fixed,
-            self.names.mask: mask,
-            self.names.positions: np.array(held)[:, None] + steps,
-            _CACHE_POSITIONS: longest + steps,
-            _HAS_PAST: np.array([longest > 0]),
+        longest, names = max(held), self.names
+
+        def mask() -> Tensor:
+            rows = np.zeros((len(held), longest + added), np.int64)
+            for index, count in enumerate(held):
+                first = self.first_row(count, longest)
+                rows[index, first : first + count + added] = 1
+            return rows
+
+        makers: dict[str, Callable[[], Tensor]] = {
+            names.mask: mask,
+            names.positions: lambda: np.add.outer(held, np.arange(added)),
+            _CACHE_POSITIONS: lambda: np.arange(longest, longest + added),
+            _HAS_PAST: lambda: np.array([longest > 0]),
         }
+        feed = {**fixed, **{name: make() for name, make in makers.items() if name in self.graph.inputs}}
         if tokens is not None:
-            feed[self.names.tokens] = np.array(tokens)
+            feed[names.tokens] = np.array(tokens)
         return self.graph.typed(feed)
 
 

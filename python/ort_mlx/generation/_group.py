@@ -41,8 +41,12 @@ class Group:
         return [it for it in self.sequences if not it.ending]
 
     @property
-    def is_past_its_prompts(self) -> bool:
-        return all(it.cached >= max(len(it.tokens) - 1, it.prompt_length) for it in self.sequences)
+    def can_be_joined(self) -> bool:
+        """Its sequences each need one token a step from now on."""
+        return self.decoder.can_batch and all(
+            it.cached >= max(len(it.tokens) - 1, it.prompt_length) and not it.stays_alone
+            for it in self.sequences
+        )
 
     def advance(self, stays_as_it_is: bool) -> None:
         """Finishes a step. Unless the group is about to be joined with another, it may start the next."""
@@ -107,6 +111,8 @@ class Group:
             for sequence in self.live:
                 if outcome.remedy:
                     sequence.cached, sequence.precautions = 0, outcome.remedy
+                elif len(self.sequences) > 1:
+                    sequence.cached, sequence.stays_alone = 0, True
                 else:
                     sequence.fail(RuntimeError(f"ort-mlx: {outcome.failure}"))
 

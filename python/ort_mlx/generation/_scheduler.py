@@ -86,7 +86,7 @@ class Scheduler:
 
     def _regroup(self) -> None:
         """Ended sequences leave, and those that are past their prompts come together."""
-        ready = [it for it in self._groups if self._decoder.can_batch and it.live and it.is_past_its_prompts]
+        ready = [it for it in self._groups if it.live and it.can_be_joined]
         changing = [
             it
             for it in self._groups

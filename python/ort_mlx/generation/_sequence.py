@@ -52,6 +52,8 @@ class Sequence:
     fixed: Feed = field(default_factory=dict)
     speculation: Speculation | None = None
     precautions: Precautions = field(default_factory=lambda: {"keeps_range": False, "avoids_tapes": False})
+    # A batch failed with it, and only by itself can it show whether it was the cause.
+    stays_alone: bool = False
     # How many of the tokens the cache has, or will have after the running step.
     cached: int = 0
     # By the place of their token, if they were asked for.
