@@ -153,6 +153,11 @@ def save(size: Architecture, matrices: dict[str, Matrix], folder: Path) -> Path:
     """With as much of onnxruntime-genai's configuration as `ort_mlx.generate` reads."""
     (folder / "model.onnx").write_bytes(build(size, matrices))
     names = {f"past_{side}_names": f"past.%d.{side}" for side in ("key", "value")}
-    model = {"context_length": POSITIONS, "vocab_size": VOCABULARY, "decoder": {"inputs": names}}
+    presents = {f"present_{side}_names": f"present.%d.{side}" for side in ("key", "value")}
+    model = {
+        "context_length": POSITIONS,
+        "vocab_size": VOCABULARY,
+        "decoder": {"inputs": names, "outputs": presents},
+    }
     (folder / "genai_config.json").write_text(json.dumps({"model": model}))
     return folder

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import ort_mlx
 import pytest
-from harness import session_options
+from harness import RUNTIME, session_options
 from ort_mlx import generate
 from ort_mlx.cli import report
 from ort_mlx.generation._batches import DeviceBatch
@@ -56,6 +56,7 @@ def test_alone(pair, kind, prompt, piece):
 @pytest.mark.parametrize(
     "attributes", [", local_window_size = 5", ", local_window_size = 5, sliding_window_cache = 1"]
 )
+@pytest.mark.skipif(RUNTIME < (1, 30), reason="the attribute is newer")
 def test_a_sliding_window_can_be_batched_and_rewound(pair, attributes):
     model, _ = pair("grouped", attributes=attributes)
     reference = Reference(build("grouped", attributes=", local_window_size = 5"))
@@ -215,6 +216,7 @@ def test_a_model_of_several_partitions_goes_through_run(tmp_path, kind):
     assert reply.tokens() == reference.greedy([*drawn(3, 1), 7, 7], 5)
 
 
+@pytest.mark.skipif(RUNTIME < (1, 27), reason="the bodies are partitions of their own")
 def test_a_model_that_branches_on_the_length_gets_its_prompt_whole(pair):
     # The cache of a long prompt differs from that of its pieces, as with LongRoPE.
     branch = """is_long = Greater(length, one)

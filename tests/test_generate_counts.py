@@ -18,7 +18,7 @@ def steady_events(model, contexts):
         before = replies[0].steps
         while replies[0].steps < before + TOKENS:
             next(replies[0])
-    return events
+    return [it for it in events if it["event"] != "graph"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

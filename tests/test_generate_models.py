@@ -16,6 +16,7 @@ from ort_mlx import generate
 from ort_mlx.cli import report
 from ort_mlx.cli.model import on_cpu
 from small_decoders import Reference, load
+from test_builder import build
 
 pytestmark = pytest.mark.full
 
@@ -145,6 +146,14 @@ def test_whisper_gives_the_cpu_providers_transcript(whisper, speech, precision):
     for token in [*reply.tokens(), end := model.tokenizer.eos_token_id]:
         assert without_a_cache(decoder, tokens, encoder_hidden_states=states)[: end + 1].argmax() == token
         tokens.append(token)
+
+
+@pytest.mark.parametrize(("provider", "precision"), [("cpu", "fp32"), ("cuda", "fp16")])
+def test_whisper_from_the_model_builder(whisper, speech, provider, precision, tmp_path):
+    build(
+        snapshot("openai/whisper-tiny", "*.json", "*.txt", "model.safetensors"), tmp_path, provider, precision
+    )
+    assert generate(load(tmp_path), speech).text() == generate(load(whisper), speech).text()
 
 
 def test_whisper_names_bad_audio(whisper):

@@ -35,8 +35,8 @@ enum Request {
         model: Named<Model>,
         caches: Vec<(String, String, Form)>,
     },
-    /// Calls a model without caches, and holds its result.
-    Encode {
+    /// Calls a model without caches, and holds its results.
+    Call {
         model: Named<Model>,
         inputs: Inputs,
     },
@@ -85,8 +85,9 @@ pub fn serve(request: &[u8], data: &[u8]) -> Result<serde_json::Value> {
             let are_paired = decoder.caches.iter().all(|it| it.is_paired);
             json!({ "are_paired": are_paired, "id": objects::add(Arc::new(decoder)) })
         }
-        Request::Encode { model, inputs } => {
-            json!(objects::add(Arc::new(encode(&model.0, &inputs, data, Precautions::default())?)))
+        Request::Call { model, inputs } => {
+            let results = call(&model.0, &inputs, data, Precautions::default())?;
+            json!(results.into_iter().map(|it| objects::add(Arc::new(it))).collect::<Vec<_>>())
         }
         Request::Hold { tensor } => json!(objects::add(Arc::new(Array::upload(&tensor.read(data)?)?))),
         Request::Batch { decoder, sources } => {
@@ -119,7 +120,7 @@ fn layout(model: &Model, past: &str, present: &str, form: Form) -> Result<Layout
     Ok(Layout { input, output, form, is_paired: plan.slots[plan.inputs[input]].present.is_some() })
 }
 
-fn encode(model: &Model, inputs: &Inputs, data: &[u8], precautions: Precautions) -> Result<Array> {
+fn call(model: &Model, inputs: &Inputs, data: &[u8], precautions: Precautions) -> Result<Vec<Array>> {
     let partition = model.partition()?;
     let (device, caches) = (partition.settings().device, &Caches::default());
     let given = Given { names: &model.inputs, inputs, data, chosen: None, caches };
@@ -127,11 +128,18 @@ fn encode(model: &Model, inputs: &Inputs, data: &[u8], precautions: Precautions)
         mlx::run(device, || (0..model.inputs.len()).map(|at| given.input(at)?.value(data, None)).collect())?;
     let attempt = partition.admitted(|| {
         let call = Call::new(&partition, precautions, &|| Ok(()));
-        Ok(call.make(values, &given, Ending::Finished).map_err(|error| (call.remedy(&error), error)))
+        let results = call.make(values, &given, Ending::Lazy).and_then(|(outputs, mut pending)| {
+            mlx::run(device, || {
+                // Every step reads them, so they are packed once.
+                let packed =
+                    outputs.into_iter().map(|it| it.to_array()?.contiguous()).collect::<Result<Vec<_>>>()?;
+                packed.iter().for_each(|array| pending.compute(array));
+                let ((), peak) = mlx::with_peak(|| pending.finish())?;
+                partition.settings().account.note_working_memory(peak);
+                Ok(packed)
+            })
+        });
+        Ok(results.map_err(|error| (call.remedy(&error), error)))
     });
-    match attempt? {
-        Ok((outputs, _)) => mlx::run(device, || outputs[0].to_array()),
-        Err((Some(remedy), _)) => encode(model, inputs, data, remedy),
-        Err((None, error)) => Err(error),
-    }
+    attempt?.or_else(|(remedy, error)| call(model, inputs, data, remedy.ok_or(error)?))
 }

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._folder import Folder
+from ._folder import Folder, renamed
 from ._graph import Feed, Graph
 from ._native import TYPE_CODES, Handle, Tensor, request
 
 # What optimum calls the inputs that only some of its exports have.
 _HAS_PAST, _CACHE_POSITIONS = "use_cache_branch", "cache_position"
-ENCODED, ENCODED_MASK = "encoder_hidden_states", "encoder_attention_mask"
+ENCODED_MASK = "encoder_attention_mask"
 
 
 class Cache(NamedTuple):
@@ -30,11 +30,17 @@ class Cache(NamedTuple):
 class Decoder:
     def __init__(self, graph: Graph, folder: Folder, device: str, prefill_piece: int) -> None:
         self.graph, self.names, self.device = graph, folder.names, device
-        self.caches = [_cache(graph, folder, name) for name in graph.inputs if self.names.present_of(name)]
+        self.caches = [
+            _cache(graph, folder, name) for name in graph.inputs if renamed(name, self.names.caches)
+        ]
         if not self.caches:
             raise ValueError(f"{graph.path} takes no cache, expected an export with past keys and values")
         known = [self.names.tokens, self.names.mask, self.names.positions, _HAS_PAST, _CACHE_POSITIONS]
-        known += [ENCODED, ENCODED_MASK] if folder.encoder else []
+        if folder.encoder:
+            known += [
+                ENCODED_MASK,
+                *(it for it in graph.inputs if it.startswith(tuple(self.names.encoded.values()))),
+            ]
         graph.require_only(known + [it.past for it in self.caches])
 
         # A merged decoder's half for later steps may take one token only, and any other branch may be on the
@@ -79,7 +85,7 @@ class Decoder:
 
 
 def _cache(graph: Graph, folder: Folder, past: str) -> Cache:
-    (dtype, shape), present = graph.inputs[past], folder.names.present_of(past) or ""
+    (dtype, shape), present = graph.inputs[past], renamed(past, folder.names.caches)
     if len(shape) == 4 and not isinstance(shape[2], int) and present in graph.outputs and dtype in TYPE_CODES:
         heads, width = shape[1], shape[3] if isinstance(shape[3], int) else folder.head_size
         if isinstance(heads, int) and width:

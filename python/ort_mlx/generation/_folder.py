@@ -1,17 +1,18 @@
 """Reads a model's folder, as onnxruntime-genai's builder or optimum wrote it."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_MERGED = "decoder_model_merged"
+_MERGED, _STATES = "decoder_model_merged", "encoder_hidden_states"
 _CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions")
 
 
 @dataclass(frozen=True)
 class Names:
-    """Of the decoder's inputs and outputs. The defaults are optimum's."""
+    """Of the inputs and outputs. The defaults are optimum's."""
 
     tokens: str = "input_ids"
     mask: str = "attention_mask"
@@ -19,10 +20,14 @@ class Names:
     logits: str = "logits"
     # How the name of a past begins, and how that of its present does.
     caches: dict[str, str] = field(default_factory=lambda: {"past_key_values": "present"})
+    features: str = "input_features"
+    # The same for the encoder's outputs, its main one first, and the decoder's inputs that they become.
+    encoded: dict[str, str] = field(default_factory=lambda: {"last_hidden_state": _STATES})
 
-    def present_of(self, name: str) -> str | None:
-        found = (now + name.removeprefix(past) for past, now in self.caches.items() if name.startswith(past))
-        return next(found, None)
+
+def renamed(name: str, beginnings: dict[str, str]) -> str:
+    """Empty if it has none of those."""
+    return next((new + name.removeprefix(old) for old, new in beginnings.items() if name.startswith(old)), "")
 
 
 @dataclass(frozen=True)
@@ -79,27 +84,59 @@ def _first_file(folder: Path, names: list[str]) -> Path:
 
 def _from_genai(path: Path, file: str | None) -> Folder:
     model = _read(path / "genai_config.json").get("model", {})
-    if parts := [it for it in ("encoder", "embedding", "vision", "speech") if it in model]:
-        raise ValueError(f'the model in {path} has the part "{parts[0]}", expected a decoder alone')
-    decoder, usual = model.get("decoder", {}), Names()
-    inputs, outputs = decoder.get("inputs", {}), decoder.get("outputs", {})
-    patterns = (
-        (
-            inputs.get(f"past_{side}_names", "past_key_values.%d"),
-            outputs.get(f"present_{side}_names", "present.%d"),
+    is_whisper = model.get("type") == "whisper"
+    if parts := [it for it in ("encoder", "embedding", "vision", "speech") if it in model and not is_whisper]:
+        raise ValueError(
+            f'the model in {path} has the part "{parts[0]}", expected Whisper or a decoder alone'
         )
-        for side in ("key", "value")
-    )
+    decoder, encoder, usual = model.get("decoder", {}), model.get("encoder", {}), Names()
+    # The keys of the four tables of names differ.
+    given = {
+        key: it
+        for part in (encoder, decoder)
+        for side in ("inputs", "outputs")
+        for key, it in part.get(side, {}).items()
+    }
+
+    def beginnings(old: str, new: str) -> dict[str, str]:
+        pairs = (
+            (given.get(f"{old}_{side}_names"), given.get(f"{new}_{side}_names")) for side in ("key", "value")
+        )
+        return {a.partition("%d")[0]: b.partition("%d")[0] for a, b in pairs if a and b}
+
     names = Names(
-        inputs.get(usual.tokens, usual.tokens),
-        inputs.get(usual.mask, usual.mask),
-        inputs.get(usual.positions, usual.positions),
-        outputs.get(usual.logits, usual.logits),
-        {past.partition("%d")[0]: present.partition("%d")[0] for past, present in patterns},
+        given.get(usual.tokens, usual.tokens),
+        given.get(usual.mask, usual.mask),
+        given.get(usual.positions, usual.positions),
+        given.get(usual.logits, usual.logits),
+        beginnings("past", "present") or usual.caches,
+        given.get("audio_features", "audio_features"),
+        {given.get(_STATES, _STATES): _STATES} | beginnings("cross_present", "cross_past"),
     )
-    graph = _first_file(path, [file or decoder.get("filename", "model.onnx")])
-    sizes = model.get("context_length"), decoder.get("head_size")
-    return Folder(path, graph, None, names, model, *sizes, has_square_mask=True)
+    return Folder(
+        path,
+        _first_file(path, [file or decoder.get("filename", "model.onnx")]),
+        _first_file(path, [encoder.get("filename", "encoder.onnx")]) if is_whisper else None,
+        names,
+        model | _whisper_tokens(path, model) if is_whisper else model,
+        model.get("context_length"),
+        decoder.get("head_size"),
+        has_square_mask=True,
+    )
+
+
+def _whisper_tokens(path: Path, model: dict[str, Any]) -> dict[str, Any]:
+    """The builder drops these settings, but the tokenizer has them."""
+    english_vocabulary = 51864
+    added = _read(_first_file(path, ["tokenizer.json"])).get("added_tokens", [])
+    ids = {it["content"]: it["id"] for it in added}
+    return {
+        "decoder_start_token_id": ids.get("<|startoftranscript|>"),
+        "no_timestamps_token_id": ids.get("<|notimestamps|>"),
+        "task_to_id": {"transcribe": ids.get("<|transcribe|>")},
+        "lang_to_id": {name: it for name, it in ids.items() if re.fullmatch(r"<\|[a-z]{2,3}\|>", name)},
+        "is_multilingual": model.get("vocab_size", 0) > english_vocabulary,
+    }
 
 
 def _from_optimum(path: Path, file: str | None) -> Folder:

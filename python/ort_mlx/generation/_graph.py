@@ -29,11 +29,12 @@ class Graph:
         path: Path,
         open_session: Callable[[Path], ort.InferenceSession],
         result: str,
-        presents: Iterable[str] = (),
+        others: Iterable[str],
+        is_decoder: bool,
     ) -> None:
-        """`presents` says how the names of a decoder's caches begin."""
-        self.path, self.result, prefixes = path, result, list(presents)
-        request("begin_loading", result=result, is_logits=bool(prefixes), prefixes=prefixes)
+        """`others` says how the names of the other wanted outputs begin."""
+        self.path, prefixes = path, list(others)
+        request("begin_loading", result=result, is_logits=is_decoder, prefixes=prefixes)
         try:
             self.session = open_session(path)
         finally:
@@ -46,9 +47,18 @@ class Graph:
         self.branches: bool = loaded["traits"]["branches"]
         self.counts_rows: bool = loaded["traits"]["counts_rows"]
 
-        wanted = {result, *(it for it in self.outputs if it.startswith(tuple(prefixes)))}
-        interfaces = [(set(it["inputs"]), set(it["outputs"])) for it in loaded["models"]]
-        self.partition = handles[0] if interfaces == [(set(self.inputs), wanted)] else None
+        self._wanted = [
+            result,
+            *(it for it in self.outputs if it.startswith(tuple(prefixes)) and it != result),
+        ]
+        self.partition = None
+        for it, handle in zip(loaded["models"], handles):
+            if (len(handles), set(it["inputs"]), set(it["outputs"])) == (
+                1,
+                set(self.inputs),
+                set(self._wanted),
+            ):
+                self.partition, self._wanted = handle, it["outputs"]
         if handles and not self.partition:
             self.use_run(open_session)
 
@@ -69,12 +79,13 @@ class Graph:
         del self.session
         self.partition, self.session = None, open_session(self.path)
 
-    def encode(self, feed: Feed) -> Tensor | Handle:
-        self.require_only(feed)
+    def call(self, feed: Feed) -> Feed:
+        """For a graph without caches. What comes from a partition stays on the device."""
         if self.partition:
-            return Handle(request("encode", model=self.partition, inputs=sent(self.typed(feed))))
-        result: Tensor = self.session.run([self.result], self.typed(feed))[0]
-        return result
+            results = map(Handle, request("call", model=self.partition, inputs=sent(self.typed(feed))))
+        else:
+            results = self.session.run(self._wanted, self.typed(feed))
+        return dict(zip(self._wanted, results))
 
 
 def sent(feed: Feed) -> dict[str, Any]:

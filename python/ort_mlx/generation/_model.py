@@ -6,22 +6,22 @@ from collections import abc
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
 from .._options import OptionValue
 from .._runtime import StrPath
 from .._session import session
-from ._decoder import ENCODED, ENCODED_MASK, Decoder
+from ._decoder import Decoder
+from ._encoder import Encoder
 from ._folder import Folder, read_folder
 from ._graph import Feed, Graph
 from ._guessers import Draft, Lookup
-from ._native import Handle, Tensor, hold
+from ._native import Tensor
 from ._reply import Reply
 from ._sampling import Sampling, checked_count
 from ._scheduler import Scheduler
 from ._sequence import Sequence, Speculation
-from ._speech import FEATURES, Speech
+from ._speech import Speech
 from ._text import Message, Text
 
 Prompt = str | abc.Sequence[Message] | abc.Sequence[int] | Tensor
@@ -30,10 +30,10 @@ Prompt = str | abc.Sequence[Message] | abc.Sequence[int] | Tensor
 class Model:
     """Made by `load_model`. Any number of threads may generate with it at once."""
 
-    def __init__(self, folder: Folder, decoder: Decoder, encoder: Graph | None, max_batch: int) -> None:
+    def __init__(self, folder: Folder, decoder: Decoder, encoder: Encoder | None, max_batch: int) -> None:
         self._folder, self._decoder, self._encoder = folder, decoder, encoder
         self._scheduler, self._text = Scheduler(decoder, max_batch), Text(folder.path)
-        self._speech = Speech(folder) if encoder and FEATURES in encoder.inputs else None
+        self._speech = Speech(folder, encoder.bands) if encoder and encoder.takes_audio else None
 
     @property
     def tokenizer(self) -> Any:
@@ -68,7 +68,7 @@ class Model:
         """Without its limit and end tokens."""
         if self._encoder and self._speech:
             token = self._speech.language_token(language) if language else None
-            fixed = {ENCODED: self._encoded(self._encoder, {FEATURES: self._speech.features(prompt)})}
+            fixed = self._encoder.hear(self._speech.features(prompt))
             if self._speech.is_multilingual and not language:
                 token = self._spoken_language(self._speech, fixed)
             sampling = dataclasses.replace(sampling, biases=self._speech.biases)
@@ -77,17 +77,8 @@ class Model:
             raise ValueError(f"language is {language!r}, expected none for a model that takes no audio")
         if not self._encoder:
             return Sequence(self._tokens(prompt), 0, sampling)
-        names, tokens = self._folder.names, np.array([self._tokens(prompt)])
-        mask = np.ones_like(tokens)
-        fixed = {
-            ENCODED: self._encoded(self._encoder, {names.tokens: tokens, names.mask: mask}),
-            ENCODED_MASK: mask,
-        }
+        fixed = self._encoder.read(self._tokens(prompt))
         return Sequence([self._folder.setting("decoder_start_token_id")], 0, sampling, fixed=fixed)
-
-    def _encoded(self, encoder: Graph, feed: Feed) -> Tensor | Handle:
-        states = encoder.encode(feed)
-        return hold(states) if self._decoder.handle and isinstance(states, np.ndarray) else states
 
     def _spoken_language(self, speech: Speech, fixed: Feed) -> int:
         sequence = Sequence([speech.start], 2, Sampling(biases=(speech.only_languages, None)), fixed=fixed)
@@ -121,21 +112,24 @@ def load_model(
     `file` is the decoder's ONNX file within the folder. At most `max_batch` replies are worked on at once,
     and a prompt is read `prefill_piece` tokens at a time. The other keywords are provider options.
     """
-    max_batch, piece = (
-        checked_count("max_batch", max_batch, 1),
-        checked_count("prefill_piece", prefill_piece, 1),
-    )
+    max_batch = checked_count("max_batch", max_batch, 1)
+    prefill_piece = checked_count("prefill_piece", prefill_piece, 1)
     found = read_folder(Path(folder), file)
 
     def open_session(path: Path) -> ort.InferenceSession:
         return session(path, sess_options, **options)
 
-    graph = Graph(found.decoder, open_session, found.names.logits, found.names.caches.values())
-    encoder = Graph(found.encoder, open_session, "last_hidden_state") if found.encoder else None
-    if encoder and encoder.partition and not graph.partition:
-        # `Run` cannot take a value that stays on the device.
-        encoder.use_run(open_session)
-    return Model(found, Decoder(graph, found, str(options.get("device", "auto")), piece), encoder, max_batch)
+    names, encoder = found.names, None
+    graph = Graph(found.decoder, open_session, names.logits, names.caches.values(), is_decoder=True)
+    decoder = Decoder(graph, found, str(options.get("device", "auto")), prefill_piece)
+    if found.encoder:
+        main, *others = names.encoded
+        graph = Graph(found.encoder, open_session, main, others, is_decoder=False)
+        if graph.partition and not decoder.handle:
+            # `Run` cannot take a value that stays on the device.
+            graph.use_run(open_session)
+        encoder = Encoder(graph, found, decoder)
+    return Model(found, decoder, encoder, max_batch)
 
 
 def generate(

@@ -8,13 +8,12 @@ import numpy as np
 
 from ._folder import Folder
 from ._native import Handle, Tensor, hold
-from ._text import pretrained
-
-FEATURES = "input_features"
+from ._text import transformers
 
 
 class Speech:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, bands: int | None) -> None:
+        self._bands = bands
         self._folder, self.start = folder, int(folder.setting("decoder_start_token_id"))
         self._languages: dict[str, int] = folder.settings.get("lang_to_id") or {}
         self.is_multilingual = bool(folder.settings.get("is_multilingual") and self._languages)
@@ -31,7 +30,7 @@ class Speech:
 
     @functools.cached_property
     def _extractor(self) -> Any:
-        return pretrained("AutoFeatureExtractor", self._folder.path)
+        return transformers().WhisperFeatureExtractor(self._bands or self._folder.setting("num_mel_bins"))
 
     def features(self, audio: object) -> Tensor:
         """From mono samples, or from a spectrogram `[1, bands, frames]` as it is."""
@@ -51,7 +50,7 @@ class Speech:
             raise ValueError(
                 f"the audio has {len(audio)} samples, expected at most {most}, at {rate} a second"
             )
-        features: Tensor = self._extractor(audio, sampling_rate=rate, return_tensors="np")[FEATURES]
+        features: Tensor = self._extractor(audio, sampling_rate=rate, return_tensors="np")["input_features"]
         return features
 
     def language_token(self, language: str) -> int | None:

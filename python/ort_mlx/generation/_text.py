@@ -1,6 +1,7 @@
 """Turns text into tokens and back, through transformers."""
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,11 @@ Message = Mapping[str, Any]
 _CONTEXT_TOKENS = 8
 
 
-def pretrained(kind: str, folder: Path) -> Any:
+def transformers() -> Any:
     try:
-        import transformers
+        return importlib.import_module("transformers")
     except ImportError as error:
         raise ImportError("text and audio need transformers: pip install 'ort-mlx[generate]'") from error
-    return getattr(transformers, kind).from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 
 class Text:
@@ -28,7 +28,9 @@ class Text:
             raise FileNotFoundError(
                 f"{self._folder} has no tokenizer.json, so a prompt must be token numbers"
             )
-        return pretrained("AutoTokenizer", self._folder)
+        return transformers().AutoTokenizer.from_pretrained(
+            self._folder, local_files_only=True, trust_remote_code=False
+        )
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, verbose=False))
