@@ -13,10 +13,10 @@ CACHES = [f"{layer}.{side}" for layer in range(LAYERS) for side in ("key", "valu
 KINDS = ["grouped", "joined"]
 
 
-def _weights(seed):
+def _weights(seed, head):
     rng = np.random.default_rng(seed)
     names = [f"{kind}{layer}" for layer in range(LAYERS) for kind in "qkvo"]
-    angles = np.outer(range(CONTEXT), 100.0 ** -np.linspace(0, 1, HEAD // 2))
+    angles = np.outer(range(CONTEXT), 100.0 ** -np.linspace(0, 1, head // 2))
     return {
         "words": rng.normal(size=(VOCABULARY, WIDTH)),
         "places": rng.normal(0, 0.5, (CONTEXT, WIDTH)),
@@ -28,13 +28,13 @@ def _weights(seed):
     }
 
 
-def _grouped(n, attributes):
+def _grouped(n, attributes, heads):
     return f"""a{n}, "present.{n}.key", "present.{n}.value" = com.microsoft.GroupQueryAttention
-        <num_heads = {HEADS}, kv_num_heads = {HEADS}, do_rotary = 1 {attributes}>
+        <num_heads = {heads}, kv_num_heads = {heads}, do_rotary = 1 {attributes}>
         (Q{n}, K{n}, V{n}, "past_key_values.{n}.key", "past_key_values.{n}.value", last, total, cos, sin)"""
 
 
-def _joined(n, _):
+def _joined(n, *_):
     heads = "\n".join(
         f"{it}{n}s = Reshape({it}{n}, split)\n {it}{n}h = Transpose <perm = [0, 2, 1, 3]> ({it}{n}s)"
         for it in "QKV"
@@ -81,7 +81,7 @@ _ENDS = {
 }
 
 
-def build(kind, seed=0, logits="all", attributes="", dtype="f4", extra="", **replaced):
+def build(kind, seed=0, logits="all", attributes="", dtype="f4", extra="", heads=HEADS, **replaced):
     """`extra` is text for nodes that turn `words_by_rows` into the logits."""
     attend, float_type = (
         {"grouped": _grouped, "joined": _joined}[kind],
@@ -90,16 +90,16 @@ def build(kind, seed=0, logits="all", attributes="", dtype="f4", extra="", **rep
     layers = "\n".join(
         f"""n{n} = LayerNormalization(x{n}, gain)
         Q{n} = MatMul(n{n}, q{n})\n K{n} = MatMul(n{n}, k{n})\n V{n} = MatMul(n{n}, v{n})
-        {attend(n, attributes)}
+        {attend(n, attributes, heads)}
         y{n} = MatMul(a{n}, o{n})
         x{n + 1} = Add(x{n}, y{n})"""
         for n in range(LAYERS)
     )
     inputs = ["int64[B, S] input_ids", "int64[B, T] attention_mask"]
     inputs += ["int64[B, S] position_ids"] * (kind == "joined")
-    inputs += [f'{float_type}[B, {HEADS}, P, {HEAD}] "past_key_values.{it}"' for it in CACHES]
+    inputs += [f'{float_type}[B, {heads}, P, {WIDTH // heads}] "past_key_values.{it}"' for it in CACHES]
     outputs = [f"{float_type}[B, R, {VOCABULARY}] logits"]
-    outputs += [f'{float_type}[B, {HEADS}, T, {HEAD}] "present.{it}"' for it in CACHES]
+    outputs += [f'{float_type}[B, {heads}, T, {WIDTH // heads}] "present.{it}"' for it in CACHES]
     outputs += [f"{float_type}[B, {HEADS}, S, T] map0"] * (kind == "joined")
     text = f"""g ({", ".join(inputs)}) => ({", ".join(outputs)}) {{
         {_STARTS[kind]}
@@ -109,7 +109,7 @@ def build(kind, seed=0, logits="all", attributes="", dtype="f4", extra="", **rep
         {"words_by_rows" if extra else "logits"} = MatMul(rows, head)
         {extra}
     }}"""
-    floats = _weights(seed) | {"scale": HEAD**-0.5, "nothing": 0, "lowest": -6e4} | replaced
+    floats = _weights(seed, WIDTH // heads) | {"scale": HEAD**-0.5, "nothing": 0, "lowest": -6e4} | replaced
     integers = {"one": 1, "ones": [1], "minus_one": -1, "minus_ones": [-1], "far": [CONTEXT]}
     integers |= {"split": [0, 0, HEADS, HEAD], "merge": [0, 0, -1], "key_axes": [1, 2], "query_axes": [1, 3]}
     stored = {name: np.asarray(it, dtype) for name, it in floats.items()} | integers

@@ -3,7 +3,7 @@
 import pytest
 from ort_mlx import generate
 from ort_mlx.cli import report
-from small_decoders import CACHES, KINDS, WIDTH, build, drawn, load, save
+from small_decoders import CACHES, KINDS, WIDTH, Reference, build, drawn, load, save
 
 TOKENS = 8
 ROW_BYTES = len(CACHES) * WIDTH * 4
@@ -42,6 +42,12 @@ def test_a_token_waits_once_and_copies_no_cache_at_any_context(tmp_path, kind, o
     assert {
         name: primitives[name] for name in ("Scatter", "SliceUpdate", "Pad") if name in primitives
     } == writes
+
+
+def test_small_heads_are_padded_once_and_not_for_each_token(tmp_path):
+    ours = load(save(tmp_path, model := build("grouped", heads=4)), device="cpu")
+    assert generate(ours, drawn(9), max_tokens=12).tokens() == Reference(model).greedy(drawn(9), 12)
+    assert max(it["peak"] for it in report.of_kind(steady_events(ours, [1500]), "cache")) < 1500 * WIDTH * 4
 
 
 @pytest.mark.parametrize("kind", KINDS)

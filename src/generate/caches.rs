@@ -93,7 +93,7 @@ impl Caches {
         let Layout { input, form: Form { dtype, heads, width, grows }, is_paired, .. } = *layout;
         let shape = vec![extent.sequences, heads, extent.held, width];
         if is_paired {
-            return Ok(Value::Caller(CallerCache { input, dtype, shape, can_grow: true }.into()));
+            return Ok(Value::Caller(CallerCache { input, dtype, shape, makes_room: true }.into()));
         }
         Ok(match self.take(input).filter(|_| extent.held > 0) {
             None => Tensor::new(dtype, shape, [].into())?.into(),

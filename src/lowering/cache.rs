@@ -15,8 +15,8 @@ pub struct CallerCache {
     pub input: usize,
     pub dtype: DType,
     pub shape: Vec<i64>,
-    /// Its holder makes room for any number of rows, so none need leave.
-    pub can_grow: bool,
+    /// Its holder takes any number of rows, so that none need leave, and rows that are padded.
+    pub makes_room: bool,
 }
 
 /// What the executor does for such caches.
@@ -118,7 +118,9 @@ impl Context<'_> {
         let ([both, heads, _, width], growth) =
             (shape::dims(new.shape(), "the new rows")?, &growth.for_keys_and_values());
         if let Some([keys, values]) = pasts {
-            let [_, _, length, _] = shape::dims(&self.shape(keys), "the past")?;
+            let [_, _, length, own_width] = shape::dims(&self.shape(keys), "the past")?;
+            let makes_room = matches!(self.value(keys), Value::Caller(cache) if cache.makes_room);
+            let width = if makes_room { own_width } else { width };
             shape::expect(&self.shape(keys), &[both / 2, heads, length, width], "the past")?;
             shape::expect(&self.shape(values), &self.shape(keys), "past_value")?;
         }

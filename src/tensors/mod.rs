@@ -107,7 +107,7 @@ impl Boundary {
             if info.present.is_some() {
                 let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
                 values[input] =
-                    Some(Value::Caller(CallerCache { input, dtype, shape, can_grow: false }.into()));
+                    Some(Value::Caller(CallerCache { input, dtype, shape, makes_room: false }.into()));
             } else if info.on_host {
                 values[input] = Some(tensor.to_shared().into());
             } else if self.lender.suits(tensor) {

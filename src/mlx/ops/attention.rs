@@ -56,6 +56,14 @@ impl Array {
         Ok(AttentionSizes { queries, keys, group: heads / key_heads, head, value_head })
     }
 
+    /// For queries `[B, H, L, D]`: the head size to which `attend` would pad the keys and values for one of them.
+    pub fn padded_head_for_a_token(&self, key_heads: i64) -> Result<i64> {
+        let [_, heads, _, head] = shape::dims(self.shape(), "the query")?;
+        let sizes = AttentionSizes { queries: 1, keys: 1, group: heads / key_heads, head, value_head: head };
+        let pads = device::selected()?.backend != Backend::Cuda;
+        Ok(guard::metal_fused_head(sizes).filter(|_| pads).unwrap_or(head))
+    }
+
     /// `self` is the queries. The result for one whose mask is all -inf differs by kernel, so callers who
     /// care replace it.
     pub fn attend(

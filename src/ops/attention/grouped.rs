@@ -138,10 +138,16 @@ impl Grouped {
             tokens.normalize_heads([cx.array(query_gain)?, cx.array(key_gain)?], self.norm_epsilon)?;
         }
         tokens.tables = self.rotary.as_ref().map(|rotary| rotary.for_step(cx, &step)).transpose()?;
-        let [queries, mut rows] = tokens.lay_out()?;
+        let [mut queries, mut rows] = tokens.lay_out()?;
+        let head = queries.shape()[3];
         if let Some(quantized) = &self.quantized {
             rows = quantized.encode(cx, &rows)?;
+        } else if self.holder_makes_room(cx) {
+            // Attention would otherwise pad all of the cache for each token.
+            let padding = (0, queries.padded_head_for_a_token(self.key_heads)? - head);
+            (queries, rows) = (queries.pad_axis(3, padding, 0)?, rows.pad_axis(3, padding, 0)?);
         }
+        let scale = self.scale.unwrap_or((head as f64).sqrt().recip());
         let (mut cached, [present_keys, present_values]) = cx.extend_cache(self.past, &rows, &step.growth)?;
         if let Some(quantized) = &self.quantized {
             cached = quantized.decode(cx, cached, &queries)?;
@@ -149,21 +155,32 @@ impl Grouped {
         // Metal keeps partial sums over many keys in float16, so they may be what overflowed.
         let y = match cx.is_repeat {
             true => queries.widened(|q| {
-                self.attend(cx, &step.growth, q.clone(), [cached[0].widen()?, cached[1].widen()?])
+                self.attend(cx, &step.growth, scale, q.clone(), [cached[0].widen()?, cached[1].widen()?])
             }),
-            false => self.attend(cx, &step.growth, queries, cached),
+            false => self.attend(cx, &step.growth, scale, queries, cached),
         }?;
-        Ok([merge_heads(&y)?.into(), present_keys, present_values])
+        Ok([merge_heads(&y.narrow(3, 0, head)?)?.into(), present_keys, present_values])
     }
 
-    fn attend(&self, cx: &mut Context, growth: &Growth, queries: Array, cached: [Array; 2]) -> Result<Array> {
+    fn holder_makes_room(&self, cx: &Context) -> bool {
+        matches!(self.past.map(|it| cx.value(it[0])), Some(Value::Caller(cache)) if cache.makes_room)
+    }
+
+    fn attend(
+        &self,
+        cx: &mut Context,
+        growth: &Growth,
+        scale: f64,
+        queries: Array,
+        cached: [Array; 2],
+    ) -> Result<Array> {
         // Keys that have left every query's window are not read.
         let least_held = growth.held.iter().copied().min().unwrap_or(0);
         let first = self.window.map_or(0, |window| (least_held + 1 - window.max(1)).max(0));
         let seen = growth.end() - first;
         let [keys, values] = cached.map(|rows| rows.narrow(2, first, seen));
         let mut attention = Attention {
-            scale: self.scale,
+            scale: Some(scale),
             softcap: self.softcap,
             causal: !growth.is_ragged(),
             ..Attention::new(queries, keys?, values?)
@@ -212,8 +229,7 @@ impl Grouped {
             last.ints().iter().map(|last| if first_prompt { 0 } else { last + 1 - added }).collect();
 
         let cached = self.past.and_then(|past| cx.shape(past[0]).get(2).copied()).unwrap_or(0);
-        let can_grow = matches!(self.past.map(|it| cx.value(it[0])), Some(Value::Caller(it)) if it.can_grow);
-        let growth = match self.window.filter(|_| self.sliding && !can_grow) {
+        let growth = match self.window.filter(|_| self.sliding && !self.holder_makes_room(cx)) {
             Some(window) => {
                 ensure!(
                     cached >= window,
