@@ -19,7 +19,9 @@ def samples():
             r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
         ):
             if language == "python":
-                yield pytest.param(["-c", text], id=page.stem, marks=[pytest.mark.full] * ("genai" in text))
+                yield pytest.param(
+                    ["-c", text], id=page.stem, marks=[pytest.mark.full] * ('"folder"' in text)
+                )
             for line in re.findall(r"^ort-mlx (.*)", text, re.MULTILINE):
                 yield pytest.param(["-m", "ort_mlx", *shlex.split(line, comments=True)], id=line.split()[0])
 
