@@ -9,6 +9,7 @@ import numpy as np
 import ort_mlx
 import pytest
 from harness import RUNTIME, session_options
+from onnx import helper
 from ort_mlx import generate
 from ort_mlx.cli import report
 from ort_mlx.generation._batches import DeviceBatch
@@ -227,6 +228,28 @@ def test_a_model_that_branches_on_the_length_gets_its_prompt_whole(pair):
     replies = [generate(model, it, max_tokens=6) for it in prompts]
     assert [it.tokens() for it in replies] == [reference.greedy(it, 6) for it in prompts]
     assert [it.steps for it in replies] == [6, 6]
+
+
+def test_a_model_that_looks_at_its_last_position_gets_its_prompt_whole(tmp_path):
+    # LongRoPE, for providers that have no If.
+    model = build("joined")
+    lookup = next(it for it in model.graph.node if it.output == ["place"])
+    lookup.input[1] = "moved"
+    model.graph.node.insert(0, helper.make_node("Add", ["position_ids", "greatest"], ["moved"]))
+    model.graph.node.insert(0, helper.make_node("ReduceMax", ["position_ids"], ["greatest"]))
+    ours, reference = load(save(tmp_path, model), prefill_piece=2), Reference(model)
+    for prompt in drawn(9), drawn(7):
+        assert_follows(generate(ours, prompt, max_tokens=1, logits=True), reference, prompt, 1e-4)
+
+
+def test_a_model_that_gives_a_batch_one_length_is_not_batched(tmp_path):
+    model = build("grouped")
+    counting = next(it for it in model.graph.node if it.output == ["count"])
+    counting.input[0] = "whole"
+    model.graph.node.insert(0, helper.make_node("Max", ["attention_mask", "one"], ["whole"]))
+    ours, prompts = load(save(tmp_path, model)), [drawn(9), drawn(3, 1)]
+    replies = [generate(ours, it, max_tokens=8) for it in prompts]
+    assert [it.tokens() for it in replies] == [Reference(model).greedy(it, 8) for it in prompts]
 
 
 @pytest.mark.parametrize("others", [0, 2])

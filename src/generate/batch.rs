@@ -145,10 +145,17 @@ impl Batch {
     fn call(&self, call: &Call, state: &State, step: &Step, data: &[u8]) -> Result<(Vec<Value>, Pending)> {
         let Decoder { model, caches: layouts } = &*self.decoder;
         let chosen = state.running.as_ref().map(|it| &it.chosen);
-        let given = Given { names: &model.inputs, inputs: &step.inputs, data, chosen, caches: &state.caches };
+        let given = Given {
+            names: &model.inputs,
+            inputs: &step.inputs,
+            data,
+            chosen,
+            caches: &state.caches,
+            held: &step.extent.held,
+        };
         let mut inputs = mlx::run(self.device, || {
             let value = |position| match layouts.iter().find(|it| it.input == position) {
-                Some(layout) => state.caches.past(layout, step.extent),
+                Some(layout) => state.caches.past(layout, &step.extent),
                 None => given.input(position)?.value(data, chosen),
             };
             (0..model.inputs.len()).map(value).collect::<Result<Vec<_>>>()
@@ -167,7 +174,12 @@ impl Batch {
     ) -> Result<Running> {
         let Decoder { model, caches: layouts } = &*self.decoder;
         for layout in layouts {
-            state.caches.keep(layout, step.extent, &outputs[layout.output], &model.outputs[layout.output])?;
+            state.caches.keep(
+                layout,
+                &step.extent,
+                &outputs[layout.output],
+                &model.outputs[layout.output],
+            )?;
         }
         state.caches.arrays().iter().for_each(|buffer| pending.compute(buffer));
         let unlisted = state.running.as_ref().map(|it| &it.chosen.tokens);
@@ -191,7 +203,7 @@ impl Batch {
 
 impl Step {
     fn wanted_rows(&self) -> i64 {
-        self.choices.len() as i64 / self.extent.sequences
+        self.choices.len() as i64 / self.extent.held.len() as i64
     }
 }
 

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::error::{Result, ensure};
 use crate::ir::{DType, Tensor, shape};
-use crate::lowering::{CallerCache, CallerCaches, Growth, Value};
+use crate::lowering::{CallerCache, Growth, Value};
 use crate::memory::lock;
 use crate::mlx::Array;
 
@@ -33,12 +33,17 @@ pub struct Form {
 }
 
 /// The size of a step.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Deserialize)]
 pub struct Extent {
-    pub sequences: i64,
-    /// The rows that the longest sequence has before it.
-    pub held: i64,
-    pub added: i64,
+    /// For each sequence, the rows that it has before the step.
+    pub held: Vec<i64>,
+    added: i64,
+}
+
+impl Extent {
+    fn longest(&self) -> i64 {
+        self.held.iter().copied().max().unwrap_or(0)
+    }
 }
 
 /// Rows of one sequence that move to another batch.
@@ -89,16 +94,16 @@ impl Caches {
     }
 
     /// A step's input. The step becomes the only holder of a buffer that it writes, or MLX would copy it.
-    pub fn past(&self, layout: &Layout, extent: Extent) -> Result<Value> {
+    pub fn past(&self, layout: &Layout, extent: &Extent) -> Result<Value> {
         let Layout { input, form: Form { dtype, heads, width, grows }, is_paired, .. } = *layout;
-        let shape = vec![extent.sequences, heads, extent.held, width];
+        let shape = vec![extent.held.len() as i64, heads, extent.longest(), width];
         if is_paired {
             return Ok(Value::Caller(CallerCache { input, dtype, shape, makes_room: true }.into()));
         }
-        Ok(match self.take(input).filter(|_| extent.held > 0) {
+        Ok(match self.take(input).filter(|_| extent.longest() > 0) {
             None => Tensor::new(dtype, shape, [].into())?.into(),
             Some(buffer) if grows => {
-                with_room(buffer, extent.held + extent.added)?.front(ROWS_AXIS, extent.held)?.into()
+                with_room(buffer, extent.longest() + extent.added)?.front(ROWS_AXIS, extent.longest())?.into()
             }
             Some(fixed) => {
                 self.put(input, fixed.clone());
@@ -108,18 +113,20 @@ impl Caches {
     }
 
     /// Takes a step's output.
-    pub fn keep(&self, layout: &Layout, extent: Extent, present: &Value, name: &str) -> Result<()> {
+    pub fn keep(&self, layout: &Layout, extent: &Extent, present: &Value, name: &str) -> Result<()> {
         let Form { heads, width, grows, .. } = layout.form;
         if grows {
-            let expected = [extent.sequences, heads, extent.held + extent.added, width];
+            let expected = [extent.held.len() as i64, heads, extent.longest() + extent.added, width];
             shape::expect(&present.shape(), &expected, &format!("the output \"{name}\""))?;
         }
         match (layout.is_paired, grows) {
             (false, true) => {
-                let (present, rows) = (present.to_array()?, extent.held + extent.added);
+                let (present, rows) = (present.to_array()?, extent.longest() + extent.added);
                 self.put(layout.input, present.behind_front().map_or_else(|| with_room(present, rows), Ok)?)
             }
-            (false, false) if extent.held == 0 => self.put(layout.input, present.to_array()?.contiguous()?),
+            (false, false) if extent.longest() == 0 => {
+                self.put(layout.input, present.to_array()?.contiguous()?)
+            }
             _ => {}
         }
         Ok(())
@@ -149,12 +156,10 @@ impl Caches {
         }
         Ok(joined)
     }
-}
 
-impl CallerCaches for Caches {
-    fn extend(&self, [keys, _]: [&CallerCache; 2], new: &Array, growth: &Growth) -> Result<Array> {
+    /// As `CallerCaches::extend`.
+    pub fn extend(&self, keys: &CallerCache, new: &Array, growth: &Growth) -> Result<Array> {
         let Some(buffer) = self.take(keys.input).filter(|_| growth.most_held() > 0) else {
-            ensure!(growth.most_held() == 0, "the cache is empty, expected {} rows", growth.most_held());
             self.put(keys.input, with_room(new.clone(), growth.added)?);
             return Ok(new.clone());
         };

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::caches::Caches;
 use super::objects;
 use super::sampling::Chosen;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 use crate::exec::Feed;
 use crate::ir::{DType, Tensor};
 use crate::lowering::{Bounds, CallerCache, CallerCaches, Growth, Value};
@@ -60,6 +60,8 @@ pub struct Given<'a> {
     pub data: &'a [u8],
     pub chosen: Option<&'a Chosen>,
     pub caches: &'a Caches,
+    /// The rows that each sequence has in them.
+    pub held: &'a [i64],
 }
 
 impl Given<'_> {
@@ -85,6 +87,13 @@ impl Feed for Given<'_> {
 
 impl CallerCaches for Given<'_> {
     fn extend(&self, pasts: [&CallerCache; 2], new: &Array, growth: &Growth) -> Result<Array> {
-        self.caches.extend(pasts, new, growth)
+        // A model that wants its batch padded on the left counts the padding.
+        let counted = &growth.held[..growth.held.len() / 2];
+        ensure!(
+            counted == self.held,
+            "the model counts {counted:?} earlier tokens, expected {:?}",
+            self.held
+        );
+        self.caches.extend(pasts[0], new, growth)
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::exec::Partition;
 use crate::fuse;
-use crate::ir::{Graph, ValueId};
+use crate::ir::{DType, Graph, ValueId};
 
 /// What will be asked of the session that this thread creates next.
 #[derive(Deserialize)]
@@ -23,7 +23,8 @@ pub struct Wanted {
 /// What decides how the model can be driven.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Traits {
-    /// It has an `If`, which may look at the length of the whole text.
+    /// It has an `If`, or takes the greatest of its integer inputs' elements. LongRoPE chooses its angles in one
+    /// of those ways, so that a token's result depends on the others in its step.
     branches: bool,
     /// Its attention takes a length for each sequence, where other models take a mask.
     counts_rows: bool,
@@ -64,9 +65,16 @@ pub fn survey(graph: &Graph) {
     fn has(graph: &Graph, op: &str) -> bool {
         graph.nodes.iter().any(|node| node.op == op || node.bodies().any(|body| has(body, op)))
     }
+    fn is_integer_input(graph: &Graph, value: ValueId) -> bool {
+        match graph.nodes.iter().find(|node| node.output(0) == Some(value)) {
+            Some(node) => node.is("Cast") && node.input(0).is_some_and(|it| is_integer_input(graph, it)),
+            None => graph.values[value].dtype().is_some_and(DType::is_integer),
+        }
+    }
     LOADING.with_borrow_mut(|loading| {
         if let Some(Loading { traits, .. }) = loading {
-            traits.branches |= has(graph, "If");
+            let mut reduced = graph.nodes.iter().filter(|it| it.is("ReduceMax")).filter_map(|it| it.input(0));
+            traits.branches |= has(graph, "If") || reduced.any(|it| is_integer_input(graph, it));
             traits.counts_rows |= has(graph, "GroupQueryAttention");
         }
     });

@@ -123,7 +123,7 @@ fn layout(model: &Model, past: &str, present: &str, form: Form) -> Result<Layout
 fn call(model: &Model, inputs: &Inputs, data: &[u8], precautions: Precautions) -> Result<Vec<Array>> {
     let partition = model.partition()?;
     let (device, caches) = (partition.settings().device, &Caches::default());
-    let given = Given { names: &model.inputs, inputs, data, chosen: None, caches };
+    let given = Given { names: &model.inputs, inputs, data, chosen: None, caches, held: &[] };
     let values =
         mlx::run(device, || (0..model.inputs.len()).map(|at| given.input(at)?.value(data, None)).collect())?;
     let attempt = partition.admitted(|| {

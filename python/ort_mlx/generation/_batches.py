@@ -64,7 +64,7 @@ class DeviceBatch:
         if step.tokens is None:
             name = decoder.names.tokens
             inputs[name] = {"chosen": TYPE_CODES[decoder.graph.inputs[name].dtype]}
-        extent = {"sequences": len(step.held), "held": max(step.held), "added": step.added}
+        extent = {"held": step.held, "added": step.added}
         described = {
             "inputs": inputs,
             "extent": extent,
