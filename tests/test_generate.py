@@ -1,6 +1,7 @@
 """`ort_mlx.generate` gives the CPU provider's tokens: alone, in a batch, rewound and with speculation."""
 
 import gc
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -269,6 +270,39 @@ def test_an_overflow_of_float16_is_computed_again(pair, others):
     assert not replies[0]._sequence.precautions["keeps_range"]
     assert [it.tokens() for it in replies] == [reference.greedy(it, 12) for it in prompts]
     assert replies[0]._sequence.precautions["keeps_range"]
+
+
+@each_kind
+def test_any_order_of_opening_reading_and_closing(pair, kind, seeds):
+    (model, _), (draft, _), (alone, _) = (
+        pair(kind, {"prefill_piece": 5, "max_batch": 3}),
+        pair(kind),
+        pair(kind),
+    )
+    for seed in seeds[::5]:
+        rng, replies = random.Random(seed), []
+        for turn in range(40):
+            action = rng.choice(["open", "close", "release", *["read"] * 7]) if replies else "open"
+            if action == "open":
+                prompt = drawn(rng.randint(0, 9)) + drawn(rng.randint(1, 4), turn) * rng.randint(1, 3)
+                settings = {
+                    "max_tokens": rng.randint(1, 12),
+                    "end_tokens": [rng.randrange(VOCABULARY)],
+                    "seed": turn,
+                }
+                settings |= rng.choice([{}, {"temperature": 1, "top_k": 4}, {"repetition_penalty": 1.3}])
+                reply = generate(model, prompt, draft=rng.choice([None, draft]), **settings)
+                replies.append((reply, generate(alone, prompt, speculate=False, **settings).tokens()))
+            elif action == "release":
+                ort_mlx.release_memory()
+            elif action == "close":
+                rng.choice(replies)[0].close()
+            else:
+                next(rng.choice(replies[-4:])[0], None)
+        for reply, want in replies:
+            got = reply.tokens()
+            assert got == want[: len(got)], f"seed {seed}"
+            assert len(got) == len(want) or not reply._close.alive, f"seed {seed}"
 
 
 def test_an_interrupt_leaves_the_replies_whole(pair, monkeypatch):
