@@ -1,6 +1,8 @@
 """Bad folders, prompts and settings get an error that names the cause, and the model still works."""
 
 import codecs
+import contextlib
+import gc
 import json
 
 import numpy as np
@@ -49,6 +51,23 @@ def test_a_failure_reaches_only_its_own_reply(tmp_path):
     with pytest.raises(RuntimeError, match=r'Gather \(output "word"\): index 77 is out of range'):
         bad.tokens()
     assert bad.finish_reason == "error"
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_failed_reply_does_not_keep_its_model_loaded(tmp_path, is_read):
+    gc.collect()
+    before, ours = len(ort_mlx.memory()), load(save(tmp_path, build("joined"), vocab_size=None))
+    bad, good = generate(ours, [3, 77]), generate(ours, drawn(4))
+    next(good)
+    assert bad.finish_reason == "error" and len(ort_mlx.memory()) == before + 1
+    if is_read:
+        with contextlib.suppress(RuntimeError):
+            next(bad)
+    del ours, bad, good
+    # Closing the open reply frees the rest for the second pass.
+    gc.collect()
+    gc.collect()
+    assert len(ort_mlx.memory()) == before
 
 
 def test_a_sequence_that_fails_in_a_batch_leaves_the_others_whole(tmp_path):

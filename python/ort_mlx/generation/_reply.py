@@ -18,6 +18,12 @@ class Token(NamedTuple):
     logits: Tensor | None
 
 
+def _close(scheduler: Scheduler, sequence: weakref.ref[Sequence]) -> None:
+    """The scheduler holds a sequence until it has ended."""
+    if held := sequence():
+        scheduler.close(held)
+
+
 class Reply:
     """An iterator over the new tokens. Closing or dropping it stops the work."""
 
@@ -28,7 +34,8 @@ class Reply:
             decode,
             list[str](),
         )
-        self._close = weakref.finalize(self, scheduler.close, sequence)
+        # A sequence's error leads back to replies through its traceback, so the finalizer must not hold it.
+        self._close = weakref.finalize(self, _close, scheduler, weakref.ref(sequence))
         self._close.atexit = False
         scheduler.add(sequence)
 
