@@ -1,7 +1,7 @@
 """Time a 4-bit Llama with drawn weights on this provider and in mlx-lm, taking turns.
 
-The provider is timed in `ort_mlx.generate`, and through `run` with one host buffer for past and present,
-bound as onnxruntime-genai binds it. All sides compute the last token's logits only. Those of several steps
+The provider is timed in `ort_mlx.generate`, in onnxruntime-genai if that is installed, and through `run` with
+one host buffer for past and present. All sides compute the last token's logits only. Those of several steps
 are compared first.
 """
 
@@ -18,12 +18,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 import engines
+import genai_loop
 import llama_graph
 import mlx.core as mx
 import numpy as np
 import ort_mlx
 import timing
 from drivers import SharedCache
+from genai_loop import GenaiLoop
 from llama_graph import ARCHITECTURES, POSITIONS, VOCABULARY
 from native import llama
 from native.layers import Layer
@@ -59,18 +61,17 @@ def report(
 
 
 def require_same_logits(
-    prompt: np.ndarray, loop: OwnLoop, shared: SharedCache, native: llama.Generator
+    prompt: np.ndarray, loop: OwnLoop, shared: SharedCache, genai: GenaiLoop | None, native: llama.Generator
 ) -> None:
     """Our loop chooses the tokens, and the others are fed them."""
-    tokens = list(
-        ort_mlx.generate(loop.model, prompt, max_tokens=COMPARED_STEPS, speculate=False, logits=True)
-    )
-    through_run, want = shared.prefill(prompt), native.prefill(prompt)
+    tokens = list(loop.reply(prompt, COMPARED_STEPS, logits=True))
+    others, want = [it.prefill(prompt) for it in (shared, genai) if it], native.prefill(prompt)
     for length, token in enumerate(tokens, len(prompt) + 1):
-        for got in token.logits, through_run:
+        for got in token.logits, *others:
             if not (difference := timing.difference([got], [want.astype("f4")])) <= TOLERANCE:
                 sys.exit(f"the logits for token {length} differ by {difference:.1e} of the largest")
-        through_run, want = shared.run(np.array([token.id]), length), native.step(token.id)
+        fed, want = np.array([token.id]), native.step(token.id)
+        others = [shared.run(fed, length), *([genai.feed(fed)] if genai else [])]
 
 
 def compare(name: str, scratch: Path, args: argparse.Namespace) -> None:
@@ -79,6 +80,7 @@ def compare(name: str, scratch: Path, args: argparse.Namespace) -> None:
     loop = OwnLoop(engines.generating_model(llama_graph.save(size, matrices, scratch)))
     session = engines.session(engines.OURS, str(scratch / "model.onnx"), kv_cache=args.kv_cache)
     shared, short = SharedCache(session, POSITIONS), SharedCache(session, SHORT_BUFFER)
+    genai = GenaiLoop(scratch, args.kv_cache) if genai_loop.IS_INSTALLED else None
     native = llama.Generator(
         size, Layer({key: mx.array(it) for key, it in llama.lay_out(matrices).items()}).settled()
     )
@@ -88,10 +90,13 @@ def compare(name: str, scratch: Path, args: argparse.Namespace) -> None:
         report(f"{name}, {work}", ours, baseline, args.rounds)
 
     for context in args.contexts:
-        require_same_logits(prompt := text[:context], loop, shared, native)
+        require_same_logits(prompt := text[:context], loop, shared, genai, native)
         through_run, baseline = (bind(it.step_seconds, context, args.tokens) for it in (shared, native))
         row(f"a token at context {context}, generate", bind(loop.step_seconds, prompt, args.tokens), baseline)
         row(f"a token at context {context}, run", through_run, baseline)
+        if genai:
+            through_genai = bind(genai.step_seconds, context, args.tokens)
+            row(f"a token at context {context}, onnxruntime-genai", through_genai, baseline)
         if context + args.tokens + 2 <= SHORT_BUFFER:
             short.prefill(prompt)
             baseline = bind(short.step_seconds, context, args.tokens)

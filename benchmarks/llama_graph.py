@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 BITS, BLOCK, HEAD, VOCABULARY, POSITIONS = 4, 32, 64, 49152, 8192
 EPSILON, ROPE_BASE = 1e-5, 100_000.0
 MICROSOFT = "com.microsoft"
+END_TOKEN = VOCABULARY - 1
 
 
 @dataclass(frozen=True)
@@ -150,14 +151,25 @@ def build(size: Architecture, matrices: dict[str, Matrix]) -> bytes:
 
 
 def save(size: Architecture, matrices: dict[str, Matrix], folder: Path) -> Path:
-    """With as much of onnxruntime-genai's configuration as `ort_mlx.generate` reads."""
+    """As a folder for onnxruntime-genai and `ort_mlx.generate`."""
     (folder / "model.onnx").write_bytes(build(size, matrices))
-    names = {f"past_{side}_names": f"past.%d.{side}" for side in ("key", "value")}
-    presents = {f"present_{side}_names": f"present.%d.{side}" for side in ("key", "value")}
+    decoder = {
+        "filename": "model.onnx",
+        "head_size": HEAD,
+        "hidden_size": size.width,
+        "num_attention_heads": size.heads,
+        "num_key_value_heads": size.key_heads,
+        "num_hidden_layers": size.layers,
+        "inputs": {f"past_{side}_names": f"past.%d.{side}" for side in ("key", "value")},
+        "outputs": {f"present_{side}_names": f"present.%d.{side}" for side in ("key", "value")},
+    }
+    sizes = {"context_length": POSITIONS, "vocab_size": VOCABULARY}
     model = {
-        "context_length": POSITIONS,
-        "vocab_size": VOCABULARY,
-        "decoder": {"inputs": names, "outputs": presents},
+        "type": "llama",
+        **sizes,
+        "eos_token_id": END_TOKEN,
+        "pad_token_id": END_TOKEN,
+        "decoder": decoder,
     }
     (folder / "genai_config.json").write_text(json.dumps({"model": model}))
     return folder

@@ -31,18 +31,26 @@ class OwnLoop:
         self.model, self.first_tokens = model, itertools.count()
         self.forcing = hold(np.where(np.arange(VOCABULARY) == FORCED, 0, -np.inf).astype("f4"))
 
+    def reply(
+        self, prompt: np.ndarray | list[int], tokens: int, logits: bool = False
+    ) -> ort_mlx.generation.Reply:
+        """Of exactly that many tokens, without speculation."""
+        return ort_mlx.generate(
+            self.model, prompt, max_tokens=tokens, end_tokens=[], speculate=False, logits=logits
+        )
+
     def prefill(self, prompt: np.ndarray) -> None:
         """A new first token each time keeps the last cache from being of use."""
-        ort_mlx.generate(self.model, [next(self.first_tokens), *prompt[1:]], max_tokens=1).tokens()
+        self.reply([next(self.first_tokens), *prompt[1:]], 1).tokens()
 
     def step_seconds(self, prompt: np.ndarray, tokens: int) -> list[float]:
         # The last step is left out, since it builds no next one.
-        reply = ort_mlx.generate(self.model, prompt, max_tokens=tokens + 3, speculate=False)
+        reply = self.reply(prompt, tokens + 3)
         return list(np.diff([time.perf_counter() for _ in reply])[1:-1])
 
     def mean_seconds(self, prompt: np.ndarray, tokens: int, accepted_share: float | None) -> list[float]:
         """Of a token in one reply. `None` makes no guesses."""
-        reply = ort_mlx.generate(self.model, prompt, max_tokens=tokens + 1, speculate=False)
+        reply = self.reply(prompt, tokens + 1)
         # Drawn weights have near ties, so no recorded reply would come out the same again.
         reply._sequence.sampling.biases = self.forcing, self.forcing
         next(reply)
