@@ -2,7 +2,6 @@
 //!
 //! `docs/architecture.md` describes the stages; `ep` calls them in order.
 
-mod bulk;
 #[allow(unsafe_code)]
 mod ep;
 mod error;

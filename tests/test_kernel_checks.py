@@ -56,7 +56,7 @@ MUTATIONS = [
     (quantize, "(const device packed_float4*)", "(const constant packed_float4*)", "address space"),
     (rotate, "if (sequence >= sequences) return;", "", "a read out of bounds"),
     (residual, BARRIER, "", "a race"),
-    (residual, "THREADS : at;", "THREADS : width;", "a read out of bounds"),
+    (residual, "GROUP : at;", "GROUP : width;", "a read out of bounds"),
     # A mask of under eight elements is in constant memory.
     (
         lambda: attention(2, 3, mask="bool"),

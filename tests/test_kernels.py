@@ -189,7 +189,16 @@ def test_rotating_heads(run, sizes, kind, packed, interleaved):
 
 @pytest.mark.parametrize("kind", ["f4", "f2", "bf16"])
 def test_adding_and_normalizing(run, kind):
-    for shape in [1, 1, 576], [2, 3, 131], [5, 2050], [1, 2, 128], [2, 2, 127], [0, 3, 256]:
+    for shape in (
+        [1, 1, 576],
+        [2, 3, 131],
+        [5, 2050],
+        [1, 1500],
+        [2, 8200],
+        [1, 2, 128],
+        [2, 2, 127],
+        [0, 3, 256],
+    ):
         model, feed, want = cases.residual_case(shape, kind, transposed=shape[0] > 1)
         assert_close(run(model, feed, shape[-1] >= 128 and 0 not in shape), want, TOLERANCES[kind])
 

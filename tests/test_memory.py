@@ -317,13 +317,15 @@ def anonymous_bytes(process):
 
 @pytest.mark.full
 @pytest.mark.skipif(not shutil.which("valgrind"), reason="needs valgrind")
-def test_the_foreign_calls_are_clean_under_valgrind(tmp_path):
-    """Python and the loader have findings of their own, so only those that pass through our library count."""
+@pytest.mark.parametrize("unregisters", [False, True])
+def test_the_foreign_calls_are_clean_under_valgrind(tmp_path, unregisters):
+    """Python and the loader have findings of their own, so only those in our library or the runtime count."""
     tests = [
         "test_memory.py::test_released_weights_come_back_as_they_were",
         "test_decoder_cache.py::test_rewinds_and_later_prompts",
         "test_control_flow.py",
         "test_execution.py",
+        "test_shared_outputs.py::test_held_outputs_count_until_they_are_dropped",
     ]
     command = [
         "valgrind",
@@ -332,13 +334,16 @@ def test_the_foreign_calls_are_clean_under_valgrind(tmp_path):
         "--undef-value-errors=no",
         "--error-limit=no",
     ]
-    command += [sys.executable, "-m", "pytest", *(str(Path(__file__).parent / it) for it in tests)]
+    outliving = ["-c", "import test_shared_outputs; kept = test_shared_outputs.outlive_everything()"]
+    command += [sys.executable, *(outliving if unregisters else ["-m", "pytest", *tests])]
     environment = {key: it for key, it in os.environ.items() if key != "LD_PRELOAD"} | {
         "PYTHONMALLOC": "malloc"
     }
-    subprocess.run(command, env=environment, check=True)
+    subprocess.run(command, env=environment, cwd=Path(__file__).parent, check=True)
     findings = re.split(r"\n==\d+== \n", (tmp_path / "log").read_text())
     assert "ERROR SUMMARY" in findings[-1]
     assert not [
-        it for it in findings if re.search("ort_mlx|mlx_", it) and "Invalid" in it and "_dl_" not in it
+        it
+        for it in findings
+        if re.search("ort_mlx|mlx_|onnxruntime", it) and "Invalid" in it and "_dl_" not in it
     ]

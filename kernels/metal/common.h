@@ -4,7 +4,7 @@
 namespace ort_mlx {
 
 constant constexpr int LANES = 32;
-// Every kernel runs in threadgroups of this many SIMD groups.
+// A kernel without a GROUP of its own runs in threadgroups of this many SIMD groups.
 constant constexpr int SIMDGROUPS = 4;
 constant constexpr int THREADS = LANES * SIMDGROUPS;
 
@@ -72,11 +72,11 @@ inline void store_up_to_four(device T* to, thread A* from, int count) {
 }
 
 // Four sums, rounded to T, that lie a threadgroup apart from `at` on. Past the width they are 0.
-template <typename T, typename L, typename R>
+template <typename T, int GROUP, typename L, typename R>
 inline void add_four_spaced(const device L* left, const device R* right, thread float* to, int at, int width) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int place = at + i * THREADS;
+    const int place = at + i * GROUP;
     to[i] = place < width ? float(T(float(left[place]) + float(right[place]))) : 0.0f;
   }
 }

@@ -3,17 +3,17 @@
 use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut};
 
+use super::allocator::Allocator;
 use super::provider::Provider;
-use super::{NAME, guard, release};
+use super::{APPLE_VENDOR_ID, NAME, guard, release};
 use crate::error::ensure;
-use crate::ort::{Api, call, sys};
-
-const APPLE_VENDOR_ID: u32 = 0x106B;
+use crate::ort::{Api, Version, call, sys};
 
 #[repr(C)]
 struct Factory {
     table: sys::OrtEpFactory,
     api: Api,
+    allocator: Option<&'static Allocator>,
 }
 
 /// # Safety
@@ -35,19 +35,18 @@ pub unsafe extern "C" fn CreateEpFactories(
     guard(api, || {
         ensure!(capacity > 0, "ONNX Runtime left no room for a factory");
         pin_library();
-        let factory = Box::new(Factory { table: callbacks(), api });
+        let allocator =
+            (api.version >= Version::KEEPS_ALLOCATORS).then(|| Allocator::new(api)).transpose()?;
+        let factory = Box::new(Factory { table: callbacks(), api, allocator });
         // SAFETY: both are writable, and there is room for one factory.
         unsafe { (*factories, *count) = (Box::into_raw(factory).cast(), 1) };
         Ok(())
     })
 }
 
-/// # Safety
-/// `factory` must come from `CreateEpFactories`.
+/// The factory stays: ONNX Runtime calls it when it frees the last of our tensors, which may be later.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ReleaseEpFactory(factory: *mut sys::OrtEpFactory) -> sys::OrtStatusPtr {
-    // SAFETY: the caller vouches for it.
-    unsafe { release::<Factory, _>(factory) };
+pub extern "C" fn ReleaseEpFactory(_: *mut sys::OrtEpFactory) -> sys::OrtStatusPtr {
     null_mut()
 }
 
@@ -72,7 +71,7 @@ fn callbacks() -> sys::OrtEpFactory {
         GetSupportedDevices: Some(supported_devices),
         CreateEp: Some(create_provider),
         ReleaseEp: Some(release_provider),
-        CreateAllocator: Some(no_allocator),
+        CreateAllocator: Some(create_allocator),
         ReleaseAllocator: Some(release_allocator),
         CreateDataTransfer: Some(no_data_transfer),
         IsStreamAware: Some(is_stream_aware),
@@ -96,8 +95,7 @@ extern "C" fn version(_: *const sys::OrtEpFactory) -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Publishes one device: Apple's GPU if it is listed, else the CPU. It has no allocator, so ONNX Runtime
-/// passes us host memory.
+/// Publishes one device: Apple's GPU if it is listed, else the CPU. Its memory is the host's.
 unsafe extern "C" fn supported_devices(
     this: *mut sys::OrtEpFactory,
     devices: *const *const sys::OrtHardwareDevice,
@@ -108,7 +106,7 @@ unsafe extern "C" fn supported_devices(
 ) -> sys::OrtStatusPtr {
     // SAFETY: `this` is our factory, `devices` has `device_count` entries and `published` room for `capacity`.
     unsafe {
-        let api = (*this.cast::<Factory>()).api;
+        let Factory { api, allocator, .. } = *this.cast::<Factory>();
         guard(api, || {
             let listed = || (0..device_count).map(|index| *devices.add(index));
             let is_a = |device, kind| api.core.HardwareDevice_Type.is_some_and(|get| get(device) == kind);
@@ -123,6 +121,9 @@ unsafe extern "C" fn supported_devices(
             {
                 call!(api, ep.CreateEpDevice(this, device, null(), null(), published))?;
                 *published_count = 1;
+                if let Some(allocator) = allocator {
+                    call!(api, ep.EpDevice_AddAllocatorInfo(*published, allocator.info))?;
+                }
             }
             Ok(())
         })
@@ -153,14 +154,14 @@ unsafe extern "C" fn release_provider(_: *mut sys::OrtEpFactory, provider: *mut 
     unsafe { release::<Provider, _>(provider) };
 }
 
-unsafe extern "C" fn no_allocator(
-    _: *mut sys::OrtEpFactory,
+unsafe extern "C" fn create_allocator(
+    this: *mut sys::OrtEpFactory,
     _: *const sys::OrtMemoryInfo,
     _: *const sys::OrtKeyValuePairs,
     allocator: *mut *mut sys::OrtAllocator,
 ) -> sys::OrtStatusPtr {
-    // SAFETY: it is writable.
-    unsafe { *allocator = null_mut() };
+    // SAFETY: `this` is our factory, and `allocator` is writable.
+    unsafe { *allocator = (*this.cast::<Factory>()).allocator.map_or(null_mut(), Allocator::raw) };
     null_mut()
 }
 

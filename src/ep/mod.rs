@@ -1,6 +1,7 @@
 //! The C callbacks that ONNX Runtime calls. Each object that it holds is a `#[repr(C)]` struct of ours
 //! that begins with the table of callbacks, so a pointer to the table is a pointer to the object.
 
+mod allocator;
 mod compute;
 mod exports;
 mod factory;
@@ -17,6 +18,7 @@ use crate::error::{Result, catch_panic};
 use crate::ort::{Api, sys};
 
 const NAME: &CStr = c"MLXExecutionProvider";
+const APPLE_VENDOR_ID: u32 = 0x106B;
 
 /// Runs the body of a callback, so that neither an error nor a panic goes further than a status.
 fn guard(api: Api, work: impl FnOnce() -> Result<()>) -> sys::OrtStatusPtr {

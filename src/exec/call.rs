@@ -47,6 +47,8 @@ impl Precautions {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     Lazy,
+    /// As `Lazy`, but the device may begin while the graph is built.
+    Begun,
     /// The results are computed and checked.
     Finished,
 }
@@ -87,7 +89,11 @@ impl<'a> Call<'a> {
 
     /// The precautions with which a call that failed so is worth repeating.
     pub fn remedy(&self, error: &Error) -> Option<Precautions> {
-        self.precautions.remedy(error, !lock(&self.suspects).is_empty())
+        self.precautions.remedy(error, self.used_tapes())
+    }
+
+    pub fn used_tapes(&self) -> bool {
+        !lock(&self.suspects).is_empty()
     }
 
     /// For when the call worked without tapes: those that it had used are not used again.

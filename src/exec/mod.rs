@@ -6,6 +6,7 @@
 mod call;
 mod constants;
 mod control;
+mod head_start;
 mod load;
 mod partition;
 mod pending;

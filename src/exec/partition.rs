@@ -38,10 +38,6 @@ impl Partition {
         &self.program.settings
     }
 
-    pub fn is_decoder(&self) -> bool {
-        self.program.is_decoder()
-    }
-
     /// Does `work`, which makes calls, with the weights in memory.
     pub fn admitted<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let account = &self.settings().account;
@@ -71,11 +67,6 @@ impl Tenant for Partition {
 }
 
 impl Program {
-    fn is_decoder(&self) -> bool {
-        self.plan.stages.iter().any(|stage| stage.stretches[0].in_decoder)
-            || self.bodies.iter().flatten().any(Self::is_decoder)
-    }
-
     fn drop_compiled_graphs(&self) {
         self.histories.iter().flatten().flatten().for_each(|history| history.clear());
         self.bodies.iter().flatten().for_each(Self::drop_compiled_graphs);

@@ -45,20 +45,20 @@ impl Pending {
         judges.zip(checks.witnesses).try_for_each(|((label, judge), it)| self.judge(label, &it, judge))
     }
 
-    fn wanted(&self) -> Vec<Array> {
+    pub fn wanted(&self) -> Vec<Array> {
         let witnesses = self.judges.iter().map(|it| it.2.clone());
         self.arrays.iter().filter_map(WeakArray::upgrade).chain(witnesses).collect()
-    }
-
-    /// Has the device begin, and does not wait for it.
-    pub fn start(&self) -> Result<()> {
-        mlx::start(&self.wanted())
     }
 
     /// Computes what is not yet started, waits for all of it, and makes the checks.
     pub fn finish(self) -> Result<()> {
         mlx::evaluate(&self.wanted())?;
-        self.shown.iter().filter_map(WeakArray::upgrade).try_for_each(|it| it.expose())?;
+        let shown: Vec<_> = self.shown.iter().filter_map(WeakArray::upgrade).collect();
+        // A buffer can go to the caller only once the commands that read it have let go.
+        if shown.iter().any(Array::is_worth_sharing) {
+            mlx::wait_for_device()?;
+        }
+        shown.iter().try_for_each(Array::expose)?;
         let verdict = |(label, judge, witness): (Arc<str>, Judge, Array)| {
             let value = witness.expose().and_then(|()| witness.view().expect("just exposed").item());
             value.and_then(|value| judge(value)).map_err(|error| error.at(&label)).err()

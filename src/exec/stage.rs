@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Program;
-use super::call::{Ending, Feed, Pass};
+use super::call::{Ending, Pass};
+use super::head_start::HeadStart;
 use super::stretch::Builder;
 use crate::error::Result;
 use crate::log::Level;
-use crate::lowering::{Check, Direct, Value};
+use crate::lowering::{Direct, Value};
 use crate::memory::lock;
 use crate::mlx;
 use crate::options::Compile;
@@ -25,7 +26,7 @@ struct GraphRun<'a> {
     stage: &'a Stage,
     /// By stretch.
     histories: &'a [Arc<History>],
-    /// Reported afterwards, since only the caller's thread calls ONNX Runtime.
+    /// Logged afterwards, so that a slow log holds up no other session's run.
     made: Option<Made>,
     warnings: Vec<String>,
     /// Each step and its seconds, if the run is profiled.
@@ -84,13 +85,17 @@ impl Program {
         let input_bytes: usize = inputs.iter().map(Value::device_bytes).sum();
         let results = mlx::run_waiting(self.settings.device, wait, || {
             let results = mlx::with_peak(|| {
-                let outputs = run.build(inputs.clone())?;
+                let outputs = run.build(inputs.clone(), ending)?;
                 if ending == Ending::Finished {
                     pass.call.finish_pending()?;
                 }
                 Ok(outputs)
             });
             run.warnings = kernels::take_warnings();
+            if results.is_err() {
+                // What was started may be reading the caller's memory.
+                drop(mlx::wait_for_device());
+            }
             results
         });
         if let Some(made) = &run.made {
@@ -109,21 +114,24 @@ impl Program {
 
 impl GraphRun<'_> {
     /// The result holds no intermediate, so MLX frees each at its last use.
-    fn build(&mut self, inputs: Vec<Value>) -> Result<Vec<Value>> {
+    fn build(&mut self, inputs: Vec<Value>, ending: Ending) -> Result<Vec<Value>> {
         let (Program { plan, settings, .. }, Pass { call, feed }) = (self.program, self.pass);
         let may_compile =
             settings.compile != Compile::Never && self.times.is_none() && !call.precautions.avoids_tapes;
         let direct = Direct::new(Some(feed), may_compile && settings.fuses());
         let mut builder = Builder::new(self.program, self.pass, Some(&direct), &self.stage.live_in, inputs);
+        if ending != Ending::Lazy && self.times.is_none() {
+            builder.head_start = HeadStart::new(self.stage.stretches.iter().map(|it| it.steps.len()).sum());
+        }
         let add = |(stretch, history)| match &mut self.times {
-            Some(times) => add_and_time(&mut builder, stretch, feed, times).map(|()| Way::Built),
+            Some(times) => add_and_time(&mut builder, stretch, times).map(|()| Way::Built),
             None if may_compile && stretch.can_compile => builder.add(stretch, history),
             None => builder.add_directly(stretch).map(|()| Way::Built),
         };
         let stretches = self.stage.stretches.iter().zip(self.histories);
         let (ways, tally) = mlx::tallied(|| stretches.map(add).collect::<Result<Vec<_>>>());
         self.made = self.describe(&ways?, tally);
-        check_fed_indices(&builder.checks.list, feed)?;
+        builder.check_fed_indices()?;
 
         let (mut outputs, mut arrays, mut pending) = (Vec::new(), Vec::new(), lock(&call.pending));
         for &slot in &self.stage.live_out {
@@ -164,26 +172,15 @@ impl GraphRun<'_> {
     }
 }
 
-fn check_fed_indices(checks: &[(Arc<str>, Check)], feed: &dyn Feed) -> Result<()> {
-    checks.iter().try_for_each(|(label, check)| match *check {
-        Check::FedIndices { input, bounds } => feed.check_indices(input, bounds, label),
-        Check::Witness(_) => Ok(()),
-    })
-}
-
 fn add_and_time<'a>(
     builder: &mut Builder<'a>,
     stretch: &'a Stretch,
-    feed: &dyn Feed,
     times: &mut Vec<(Arc<str>, f64)>,
 ) -> Result<()> {
     for step in &stretch.steps {
-        let (start, earlier_checks) = (Instant::now(), builder.checks.list.len());
+        let start = Instant::now();
         builder.add_step(step)?;
-        check_fed_indices(&builder.checks.list[earlier_checks..], feed)?;
-        let mut arrays = Vec::new();
-        step.results().try_for_each(|slot| signature::split(builder.get(slot)?, &mut arrays).map(drop))?;
-        mlx::evaluate(&arrays)?;
+        mlx::evaluate(&builder.results_to_compute(step)?)?;
         times.push((step.label.clone(), start.elapsed().as_secs_f64()));
     }
     Ok(())

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::call::Pass;
+use super::head_start::HeadStart;
 use super::trace::trace_step;
 use super::{Program, missing};
 use crate::error::Result;
-use crate::lowering::{Checks, Direct, Value};
+use crate::lowering::{Check, Checks, Direct, Value};
 use crate::memory::lock;
-use crate::mlx::{Array, Tape};
+use crate::mlx::{self, Array, Tape};
 use crate::options::Compile;
 use crate::plan::{Slot, Step, Stretch};
 use crate::replay::signature::{self, Outline, Signature};
@@ -23,6 +24,9 @@ pub struct Builder<'a> {
     /// By slot.
     values: Vec<Option<Value>>,
     pub checks: Checks,
+    /// How many of them `check_fed_indices` has seen.
+    seen_checks: usize,
+    pub head_start: HeadStart,
 }
 
 impl<'a> Builder<'a> {
@@ -39,6 +43,8 @@ impl<'a> Builder<'a> {
             direct,
             values: vec![None; program.plan.slots.len()],
             checks: Checks::default(),
+            seen_checks: 0,
+            head_start: HeadStart::default(),
         };
         builder.store(slots, values);
         builder
@@ -70,7 +76,30 @@ impl<'a> Builder<'a> {
         for (slot, result) in step.outputs.iter().zip(results) {
             slot.inspect(|&slot| self.values[slot] = Some(result));
         }
+        self.release_operands(step);
+        if self.head_start.is_due_after(step) {
+            mlx::start(&self.results_to_compute(step)?)?;
+        }
         Ok(())
+    }
+
+    /// MLX frees or overwrites an intermediate only if we hold it no longer.
+    fn release_operands(&mut self, step: &Step) {
+        step.last_reads.iter().for_each(|&slot| self.values[slot] = None);
+    }
+
+    pub fn results_to_compute(&mut self, step: &Step) -> Result<Vec<Array>> {
+        self.check_fed_indices()?;
+        Ok(self.split(&step.results().collect::<Vec<_>>())?.1)
+    }
+
+    /// Must come before anything that was built is evaluated.
+    pub fn check_fed_indices(&mut self) -> Result<()> {
+        let seen = std::mem::replace(&mut self.seen_checks, self.checks.list.len());
+        self.checks.list[seen..].iter().try_for_each(|(label, check)| match *check {
+            Check::FedIndices { input, bounds } => self.pass.feed.check_indices(input, bounds, label),
+            Check::Witness(_) => Ok(()),
+        })
     }
 
     pub fn add_directly(&mut self, stretch: &'a Stretch) -> Result<()> {
@@ -83,6 +112,7 @@ impl<'a> Builder<'a> {
         let way =
             known.visit(&signature, self.program.settings.compile == Compile::Always, stretch.in_decoder);
         if way == Way::Built {
+            drop(inputs);
             return self.add_directly(stretch).map(|()| way);
         }
         lock(&self.pass.call.suspects).push(history.clone());
@@ -128,6 +158,8 @@ impl<'a> Builder<'a> {
         self.store(&stretch.live_out, signature::join(&traced.outputs, &mut arrays)?);
         self.checks.list.extend_from_slice(&traced.checks);
         self.checks.witnesses.extend(arrays);
+        stretch.steps.iter().for_each(|step| self.release_operands(step));
+        self.head_start.skip(stretch.steps.len());
         Ok(())
     }
 }

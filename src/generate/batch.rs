@@ -1,7 +1,4 @@
 //! Sequences that are decoded together, one step after another.
-//!
-//! A step is built while the one before it runs, and is started once that has ended. Starting it sooner would
-//! make MLX copy each cache that the earlier step has yet to read.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -11,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::caches::{Caches, Extent, Layout, Move};
 use super::inputs::{Given, Inputs};
 use super::loading::Model;
-use super::sampling::{self, Choice, Chosen, Token};
+use super::running::{Built, Ended, Failure, Running};
+use super::sampling::{self, Choice, Token};
 use crate::error::Result;
-use crate::exec::{Call, Ending, Pending, Precautions};
+use crate::exec::{Call, Ending, Precautions};
 use crate::ir::{DType, Tensor};
-use crate::lowering::Value;
 use crate::memory::{Cache, lock};
 use crate::mlx::{self, Array, Device};
 use crate::report;
@@ -62,15 +59,11 @@ struct State {
     is_spare: bool,
 }
 
-struct Running {
-    chosen: Chosen,
-    pending: Pending,
-    precautions: Precautions,
-}
-
-impl Running {
-    fn finish(self) -> Result<Vec<Token>> {
-        self.pending.finish().map(|()| self.chosen.read())
+impl Outcome {
+    fn fail(&mut self, (error, remedy): Failure) {
+        (self.failure, self.remedy) = (Some(error.to_string()), remedy);
+        // The process may be about to exit, which must not happen under a running kernel.
+        drop(mlx::wait_for_device());
     }
 }
 
@@ -87,7 +80,9 @@ impl Batch {
             mlx::run(device, || {
                 state.caches = Caches::joined(&sources)?;
                 mlx::evaluate(&state.caches.arrays())?;
-                batch.note_buffers(state);
+                state.buffers =
+                    state.caches.growing(&batch.decoder.caches).iter().map(Array::buffer_id).collect();
+                batch.note_size(state);
                 Ok(())
             })?;
         }
@@ -98,53 +93,61 @@ impl Batch {
     pub fn advance(&self, step: &Step, data: &[u8]) -> Result<Outcome> {
         let (partition, state) = (self.decoder.model.partition()?, &mut *lock(&self.state));
         partition.admitted(|| {
-            let (call, mut outcome) =
-                (Call::new(&partition, step.precautions, &|| Ok(())), Outcome::default());
-            let built = self.call(&call, state, step, data);
-            let work = || {
-                let next = built.and_then(|(outputs, pending)| self.conclude(state, step, outputs, pending));
-                outcome.tokens = state.running.take().map(Running::finish).transpose()?;
-                state.running.insert(next?).pending.start()?;
-                Ok(self.note_buffers(state))
-            };
-            match mlx::run(self.device, || mlx::with_peak(work)) {
-                Ok((copied, peak)) => {
-                    partition.settings().account.note_working_memory(peak);
-                    report::add(|| serde_json::json!({ "event": "cache", "copied": copied, "peak": peak }));
+            mlx::run(self.device, || {
+                let (call, mut outcome) =
+                    (Call::new(&partition, step.precautions, &|| Ok(())), Outcome::default());
+                if let Err(failure) = self.replace_running(&call, state, step, data, &mut outcome) {
+                    outcome.fail(failure);
                 }
-                Err(error) => {
-                    (outcome.failure, outcome.remedy) = (Some(error.to_string()), call.remedy(&error));
-                    state.running = None;
-                }
-            }
-            Ok(outcome)
+                Ok(outcome)
+            })
         })
     }
 
+    fn replace_running(
+        &self,
+        call: &Call,
+        state: &mut State,
+        step: &Step,
+        data: &[u8],
+        outcome: &mut Outcome,
+    ) -> Result<(), Failure> {
+        let next = self.build(call, state, step, data);
+        let (ended, in_parts) = match (state.running.take(), &next) {
+            (Some(earlier), Ok(next)) => earlier.finish_before(next).map(|it| (Some(it.0), it.1))?,
+            (earlier, _) => (earlier.map(Running::finish).transpose()?, false),
+        };
+        outcome.tokens = ended.map(|it| self.note_end(state, it));
+        let next = next.map_err(|error| (error.clone(), call.remedy(&error)))?;
+        state.running = Some(next.start(self.device, in_parts));
+        self.note_size(state);
+        Ok(())
+    }
+
     /// Waits for the step that is running.
-    pub fn finish(&self) -> Outcome {
-        let Some(running) = lock(&self.state).running.take() else { return Outcome::default() };
-        let precautions = running.precautions;
-        match mlx::run(self.device, || running.finish()) {
-            Ok(tokens) => Outcome { tokens: Some(tokens), ..Outcome::default() },
-            Err(error) => Outcome {
-                tokens: None,
-                failure: Some(error.to_string()),
-                remedy: precautions.remedy(&error, false),
-            },
-        }
+    pub fn finish(&self) -> Result<Outcome> {
+        let (state, mut outcome) = (&mut *lock(&self.state), Outcome::default());
+        let Some(running) = state.running.take() else { return Ok(outcome) };
+        mlx::run(self.device, || {
+            match running.finish() {
+                Ok(ended) => outcome.tokens = Some(self.note_end(state, ended)),
+                Err(failure) => outcome.fail(failure),
+            }
+            Ok(outcome)
+        })
     }
 
     /// Returns whether it still has its caches.
     pub fn set_spare(&self, is_spare: bool) -> bool {
         let mut state = lock(&self.state);
         state.is_spare = is_spare;
-        !state.buffers.is_empty()
+        !state.caches.arrays().is_empty()
     }
 
-    fn call(&self, call: &Call, state: &State, step: &Step, data: &[u8]) -> Result<(Vec<Value>, Pending)> {
+    /// Keeps the caches and chooses the tokens. The other outputs go, so that nothing else holds a cache.
+    fn build(&self, call: &Call, state: &State, step: &Step, data: &[u8]) -> Result<Built> {
         let Decoder { model, caches: layouts } = &*self.decoder;
-        let chosen = state.running.as_ref().map(|it| &it.chosen);
+        let chosen = state.running.as_ref().map(Running::chosen);
         let given = Given {
             names: &model.inputs,
             inputs: &step.inputs,
@@ -153,26 +156,15 @@ impl Batch {
             caches: &state.caches,
             held: &step.extent.held,
         };
-        let mut inputs = mlx::run(self.device, || {
-            let value = |position| match layouts.iter().find(|it| it.input == position) {
-                Some(layout) => state.caches.past(layout, &step.extent),
-                None => given.input(position)?.value(data, chosen),
-            };
-            (0..model.inputs.len()).map(value).collect::<Result<Vec<_>>>()
-        })?;
+        let value = |position| match layouts.iter().find(|it| it.input == position) {
+            Some(layout) => state.caches.past(layout, &step.extent),
+            None => given.input(position)?.value(data, chosen),
+        };
+        let mut inputs = (0..model.inputs.len()).map(value).collect::<Result<Vec<_>>>()?;
         inputs.extend(model.takes_rows.then(|| Tensor::vector(DType::I64, [-step.wanted_rows()]).into()));
-        call.make(inputs, &given, Ending::Lazy)
-    }
-
-    /// Keeps the caches and chooses the tokens. The other outputs go, so that nothing else holds a cache.
-    fn conclude(
-        &self,
-        state: &State,
-        step: &Step,
-        outputs: Vec<Value>,
-        mut pending: Pending,
-    ) -> Result<Running> {
-        let Decoder { model, caches: layouts } = &*self.decoder;
+        // A cache that the call's inputs still hold would be copied, and a first step has none.
+        let ending = if step.extent.longest() == 0 { Ending::Begun } else { Ending::Lazy };
+        let (outputs, mut pending) = call.make(inputs, &given, ending)?;
         for layout in layouts {
             state.caches.keep(
                 layout,
@@ -182,22 +174,25 @@ impl Batch {
             )?;
         }
         state.caches.arrays().iter().for_each(|buffer| pending.compute(buffer));
-        let unlisted = state.running.as_ref().map(|it| &it.chosen.tokens);
+        let unlisted = chosen.map(|it| &it.tokens);
         let chosen = sampling::choose(&outputs[0].to_array()?, &step.choices, unlisted, &mut pending)?;
-        Ok(Running { chosen, pending, precautions: step.precautions })
+        let (caches, used_tapes) = (state.caches.growing(layouts), call.used_tapes());
+        Ok(Built { chosen, pending, caches, precautions: step.precautions, used_tapes })
     }
 
-    /// Returns the bytes of the caches that have moved. They must have been started.
-    fn note_buffers(&self, state: &mut State) -> usize {
-        let arrays = state.caches.arrays();
-        let before = std::mem::replace(&mut state.buffers, arrays.iter().map(Array::buffer_id).collect());
-        self.bytes.store(arrays.iter().map(Array::byte_size).sum(), Relaxed);
-        arrays
-            .iter()
-            .zip(before)
-            .filter(|(now, was)| now.buffer_id() != *was)
-            .map(|it| it.0.byte_size())
-            .sum()
+    fn note_size(&self, state: &State) {
+        self.bytes.store(state.caches.arrays().iter().map(Array::byte_size).sum(), Relaxed);
+    }
+
+    fn note_end(&self, state: &mut State, Ended { tokens, started }: Ended) -> Vec<Token> {
+        let before = std::mem::replace(&mut state.buffers, started.buffers.iter().map(|it| it.0).collect());
+        let moved = started.buffers.iter().zip(before).filter(|(now, was)| now.0 != *was);
+        let (copied, peak) = (moved.map(|(now, _)| now.1).sum::<usize>(), started.peak);
+        report::add(|| serde_json::json!({ "event": "cache", "copied": copied, "peak": peak }));
+        if let Ok(partition) = self.decoder.model.partition() {
+            partition.settings().account.note_working_memory(peak);
+        }
+        tokens
     }
 }
 
@@ -223,6 +218,6 @@ impl Cache for Batch {
 impl Drop for Batch {
     /// The process may be about to exit, which must not happen under a running kernel.
     fn drop(&mut self) {
-        self.finish();
+        drop(self.finish());
     }
 }

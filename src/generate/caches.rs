@@ -41,7 +41,7 @@ pub struct Extent {
 }
 
 impl Extent {
-    fn longest(&self) -> i64 {
+    pub fn longest(&self) -> i64 {
         self.held.iter().copied().max().unwrap_or(0)
     }
 }
@@ -83,6 +83,12 @@ impl Caches {
 
     pub fn arrays(&self) -> Vec<Array> {
         lock(&self.0).values().cloned().collect()
+    }
+
+    /// In the order of the model's inputs, which is that of its layers.
+    pub fn growing(&self, layouts: &[Layout]) -> Vec<Array> {
+        let buffers = lock(&self.0);
+        layouts.iter().filter(|it| it.form.grows).filter_map(|it| buffers.get(&it.input).cloned()).collect()
     }
 
     fn take(&self, input: usize) -> Option<Array> {

@@ -7,6 +7,7 @@ mod caches;
 mod inputs;
 pub mod loading;
 mod objects;
+mod running;
 mod sampling;
 
 use std::sync::Arc;
@@ -95,7 +96,7 @@ pub fn serve(request: &[u8], data: &[u8]) -> Result<serde_json::Value> {
             json!(objects::add(Batch::new(decoder.0, &sources)?))
         }
         Request::Advance { batch, step } => json!(batch.0.advance(&step, data)?),
-        Request::Finish { batch } => json!(batch.0.finish()),
+        Request::Finish { batch } => json!(batch.0.finish()?),
         Request::SetSpare { batch, is_spare } => json!(batch.0.set_spare(is_spare)),
         Request::Choose { logits, choices, device } => {
             let device = Options::parse(&[("device".into(), device)])?.device()?;

@@ -9,6 +9,8 @@ static KERNEL: Kernel = kernel!("add_and_normalize", [], strided: false);
 
 /// Narrower rows would leave most of a threadgroup idle.
 const LEAST_WIDTH: i64 = 128;
+/// The most that Metal allows in a threadgroup.
+const MOST_THREADS: i64 = 1024;
 
 pub struct Residual {
     /// Of any of the GPU's float types.
@@ -25,7 +27,7 @@ pub struct Residual {
     pub result: DType,
 }
 
-type Settings = [(&'static str, Setting); 7];
+type Settings = [(&'static str, Setting); 8];
 
 impl Residual {
     pub fn add_and_normalize(&self) -> Result<[Array; 2]> {
@@ -36,6 +38,7 @@ impl Residual {
             // The text does not name these two. They tell the variants apart.
             ("LEFT", Setting::Type(x.dtype())),
             ("RIGHT", Setting::Type(skip.dtype())),
+            ("GROUP", Setting::Int(self.threads() as u16)),
             ("CENTRED", Setting::Bool(self.centred)),
             ("SHIFTED", Setting::Bool(self.shift.is_some())),
             ("CARRIES_SUM", Setting::Bool(self.carries_sum)),
@@ -46,7 +49,7 @@ impl Residual {
         };
         let applies = x.shape() == skip.shape()
             && self.gain.size() >= LEAST_WIDTH
-            && (1..i64::from(i32::MAX) - 4 * THREADS).contains(&x.size())
+            && (1..i64::from(i32::MAX) - 4 * MOST_THREADS).contains(&x.size())
             && self.epsilon >= 0.0;
         match applies && trust::allows(&KERNEL, settings, trial)? {
             true => self.launch(settings),
@@ -54,8 +57,14 @@ impl Residual {
         }
     }
 
+    /// One for four elements, since a token is a single row, which no other threadgroup helps with.
+    fn threads(&self) -> i64 {
+        let wanted = (self.gain.size() as u64).div_ceil(4).next_power_of_two();
+        (wanted as i64).clamp(THREADS, MOST_THREADS)
+    }
+
     fn sample(&self) -> Result<Self> {
-        let (width, [x, skip]) = (5 * THREADS + 3, &self.addends);
+        let (width, [x, skip]) = (5 * self.threads() + 3, &self.addends);
         let vector = |seed| trust::sample(&[width], self.gain.dtype(), seed);
         let rows = |like: &Array, seed| trust::sample(&[3, width], like.dtype(), seed);
         Ok(Self {

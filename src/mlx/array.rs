@@ -1,18 +1,12 @@
 //! The array handle, and the ways that data gets into and out of it.
 
-use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::call::{ArrayList, build, check, int, ints, last_error, mlx_dtype, our_dtype, stream_for};
 use super::ops::Origin;
 use super::{census, device, guard, sys};
-use crate::bulk;
 use crate::error::{Error, Result};
 use crate::ir::{DType, Number, Tensor, TensorView};
-
-unsafe extern "C" {
-    fn ort_mlx_reallocate(array: *mut c_void, dims: *const c_int, rank: c_int, data: *mut *mut u8) -> c_int;
-}
 
 #[derive(Clone)]
 pub struct Array(Arc<Handle>);
@@ -123,6 +117,10 @@ impl Array {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    pub(super) fn is_only_handle(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
     /// Unique among the live handles.
     pub fn address(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
@@ -139,56 +137,11 @@ impl Array {
         Self::copy_of(tensor.bytes(), tensor.shape(), tensor.dtype())
     }
 
-    /// As `upload`, with the copying of all of them shared among threads.
-    pub fn upload_all(tensors: &[&TensorView]) -> Result<Vec<Self>> {
-        let (mut arrays, mut copies) = (Vec::new(), Vec::new());
-        for tensor in tensors {
-            guard::shape(tensor.shape())?;
-            // SAFETY: the arrays outlive the copies, and are only returned after them.
-            arrays.push(unsafe {
-                Self::to_be_filled(tensor.bytes(), tensor.shape(), tensor.dtype(), &mut copies)
-            }?);
-        }
-        bulk::copy(copies);
-        Ok(arrays)
-    }
-
     fn copy_of(bytes: &[u8], shape: &[i64], dtype: DType) -> Result<Self> {
-        let mut copies = Vec::new();
-        // SAFETY: the array outlives the copy, and is only returned after it.
-        let array = unsafe { Self::to_be_filled(bytes, shape, dtype, &mut copies) }?;
-        bulk::copy(copies);
-        Ok(array)
-    }
-
-    /// A small array is filled at once. For a large one, the copy is added to the list.
-    ///
-    /// # Safety
-    /// The array must live, unused, until the list's copies are made or dropped.
-    unsafe fn to_be_filled<'a>(
-        bytes: &'a [u8],
-        shape: &[i64],
-        dtype: DType,
-        copies: &mut Vec<bulk::Pair<'a>>,
-    ) -> Result<Self> {
-        const SMALL: usize = 64 << 10;
         let (dims, rank) = (ints(shape)?, int(shape.len())?);
-        // SAFETY: callers pass as many bytes as the shape and type need, and MLX copies them.
-        let new = |rank| unsafe {
-            sys::mlx_array_new_data(bytes.as_ptr().cast(), dims.as_ptr(), rank, mlx_dtype(dtype))
-        };
-        if bytes.len() <= SMALL {
-            // SAFETY: the handle is new.
-            return unsafe { Self::adopt(new(rank)) };
-        }
-        let (scalar, mut data) = (new(0), std::ptr::null_mut());
-        // SAFETY: the handle is new. On success it has a buffer of that many bytes, which nothing else sees yet.
+        // SAFETY: callers pass as many bytes as the shape and type need, and MLX copies them. The handle is new.
         unsafe {
-            let allocated = check(ort_mlx_reallocate(scalar.ctx, dims.as_ptr(), rank, &mut data));
-            let array = Self::adopt(scalar);
-            let array = allocated.and(array)?;
-            copies.push((std::slice::from_raw_parts_mut(data, bytes.len()), bytes));
-            Ok(array)
+            Self::adopt(sys::mlx_array_new_data(bytes.as_ptr().cast(), dims.as_ptr(), rank, mlx_dtype(dtype)))
         }
     }
 
@@ -269,6 +222,11 @@ impl Array {
     /// Makes `view` work. The array must be evaluated and come from `contiguous`.
     pub fn expose(&self) -> Result<()> {
         device::selected()?;
+        self.find_data()
+    }
+
+    /// As `expose`. Off the MLX thread, only for an upload.
+    pub(super) fn find_data(&self) -> Result<()> {
         if !self.is_empty() && self.0.data.get().is_none() {
             let (mut ready, mut packed) = (false, false);
             // SAFETY: the handle is live, and its data is only asked for once it exists.
@@ -302,6 +260,10 @@ impl Array {
             // that nobody else holds, and we hold this one.
             false => unsafe { std::slice::from_raw_parts(*self.0.data.get()?, self.byte_size()) },
         })
+    }
+
+    pub fn exposed_address(&self) -> Option<*mut u8> {
+        self.0.data.get().map(|data| data.cast_mut())
     }
 
     /// Evaluates the array and returns one with the same elements whose `view` works.

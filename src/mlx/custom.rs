@@ -14,7 +14,7 @@ use super::{Array, Tape, guard, sys, tally};
 use crate::error::{Error, Result};
 use crate::ir::DType;
 
-/// The threads in each threadgroup, as `kernels/metal/common.h` has it.
+/// The threads in each threadgroup, as `kernels/metal/common.h` has it, unless the setting `GROUP` gives more.
 pub const THREADS: i64 = 128;
 /// MLX puts an input with fewer elements in another address space, and so compiles the kernel again.
 const FEWEST_ELEMENTS: i64 = 8;
@@ -41,6 +41,15 @@ pub struct Launch<'a> {
     pub inputs: &'a [(&'static str, &'a Array)],
     pub outputs: &'a [(&'static str, &'a [i64], DType)],
     pub threadgroups: i64,
+}
+
+impl Launch<'_> {
+    pub(super) fn threads(&self) -> i64 {
+        match self.settings.iter().find(|it| it.0 == "GROUP") {
+            Some(&(_, Setting::Int(threads))) => threads.into(),
+            _ => THREADS,
+        }
+    }
 }
 
 /// All that decides a launch's primitive: the kernel, its settings, the types and shapes, and the grid.
@@ -163,8 +172,8 @@ macro_rules! launcher {
                             Setting::Bool(value) => sys::$bool(config, name.as_ptr(), value),
                         })?;
                     }
-                    check(sys::$grid(config, int(launch.threadgroups * THREADS)?, 1, 1))?;
-                    check(sys::$group(config, int(THREADS)?, 1, 1))?;
+                    check(sys::$grid(config, int(launch.threadgroups * launch.threads())?, 1, 1))?;
+                    check(sys::$group(config, int(launch.threads())?, 1, 1))?;
                     check(sys::$apply(&mut outputs.0, function, inputs.0, config, stream))
                 };
                 let result = apply();

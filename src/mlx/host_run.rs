@@ -5,7 +5,7 @@
 use std::ffi::{CString, c_char, c_int};
 use std::sync::OnceLock;
 
-use super::custom::{Kernel, Launch, Setting, THREADS};
+use super::custom::{Kernel, Launch, Setting};
 use super::{Array, evaluate, sys};
 use crate::error::{Error, Result};
 use crate::ir::{Tensor, shape};
@@ -57,11 +57,12 @@ pub fn launch(kernel: &Kernel, launch: &Launch, inputs: &[Array]) -> Result<Vec<
     };
     let settings: Vec<_> = launch.settings.iter().map(setting).collect();
     let literal = format!(
-        "({:?}, {{{}}}, [{}], {targets:?}, {}, {THREADS})",
+        "({:?}, {{{}}}, [{}], {targets:?}, {}, {})",
         (kernel.name, kernel.header, kernel.body),
         settings.join(", "),
         sources.join(", "),
         launch.threadgroups,
+        launch.threads(),
     );
     let literal = CString::new(literal).expect("our own text has no NUL");
     // SAFETY: the memory that the literal points to outlives the call.

@@ -24,7 +24,14 @@ pub struct Loan<'a> {
     bytes: &'a [u8],
 }
 
-impl Loan<'_> {
+impl<'a> Loan<'a> {
+    /// For an array whose buffer the caller holds, if the tensor is that array.
+    pub fn of(array: Array, tensor: &'a TensorView) -> Option<Self> {
+        let is_same = array.exposed_address().is_some_and(|it| it.cast_const() == tensor.bytes().as_ptr())
+            && (array.dtype(), array.shape()) == (tensor.dtype(), tensor.shape());
+        is_same.then(|| Self { array, bytes: tensor.bytes() })
+    }
+
     /// Whether these elements lie in the borrowed memory, and so must be copied before the loan ends.
     pub fn backs(&self, view: &TensorView) -> bool {
         self.bytes.as_ptr_range().contains(&view.bytes().as_ptr())

@@ -54,15 +54,16 @@ pub fn limit_wired_memory(anew: bool, limit: impl FnOnce() -> usize + Send) -> R
     })
 }
 
+/// Waits for all started work, and until it has let go of its buffers. Only the MLX thread may call it.
+pub fn wait_for_device() -> Result<()> {
+    // SAFETY: the streams are this thread's, and are never freed.
+    device::streams().into_iter().try_for_each(|stream| check(unsafe { sys::mlx_synchronize(stream) }))
+}
+
 /// Waits for the buffers that finished work still holds, and gives all spare ones back to the system.
 pub fn release_spare_memory() -> Result<()> {
-    super::thread::on_thread(|| {
-        // SAFETY: the streams are this thread's, and are never freed.
-        unsafe {
-            device::streams().into_iter().try_for_each(|stream| check(sys::mlx_synchronize(stream)))?;
-            check(sys::mlx_clear_cache())
-        }
-    })
+    // SAFETY: it has no preconditions.
+    super::thread::on_thread(|| wait_for_device().and_then(|()| check(unsafe { sys::mlx_clear_cache() })))
 }
 
 /// Also returns by how much `work` raised the active memory at most. Only the MLX thread may call it.

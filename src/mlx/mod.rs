@@ -15,6 +15,7 @@ mod host_run;
 mod lending;
 mod memory;
 mod ops;
+mod sharing;
 mod tally;
 mod tape;
 mod thread;
@@ -39,10 +40,10 @@ pub use device::{Device, has_gpu, has_own_memory, open, recommended_memory};
 pub use lending::{Lender, Loan};
 pub use memory::{
     Layout, active_memory, limit_spare_memory, limit_wired_memory, release_spare_memory, spare_memory,
-    with_peak,
+    wait_for_device, with_peak,
 };
 pub use ops::{Combine, Convolution, Mask, Operand, QuantizedMatrix};
 pub use tally::{Tally, tallied};
 pub use tape::{Precomputed, Tape};
-pub use thread::{require_own_process, run, run_waiting};
+pub use thread::{Promise, require_own_process, run, run_next, run_waiting};
 pub use wait::Wait;

@@ -5,9 +5,8 @@
 
 use std::cell::Cell;
 use std::sync::OnceLock;
-use std::sync::mpsc::{Sender, channel, sync_channel};
+use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
 
-use super::census;
 use super::device::{self, Device};
 use super::wait::Wait;
 use crate::error::{Error, Result, bail, catch_panic};
@@ -46,6 +45,10 @@ fn queue() -> Result<&'static Queue> {
     Ok(queue)
 }
 
+fn stopped() -> Error {
+    Error::Internal("the MLX thread has stopped".into())
+}
+
 pub fn require_own_process() -> Result<()> {
     queue().map(drop)
 }
@@ -64,7 +67,6 @@ fn hand_over<T: Send>(wait: Wait, work: impl FnOnce() -> Result<T> + Send) -> Re
     // SAFETY: only the lifetime changes. We wait below until the job has replied or was dropped, and
     // it replies only after `work`, which holds all its borrows, is consumed.
     let job: Job = unsafe { std::mem::transmute(job) };
-    let stopped = || Error::Internal("the MLX thread has stopped".into());
     queue()?.jobs.send(job).map_err(|_| stopped())?;
     wait.receive(&answer).ok_or_else(stopped)?
 }
@@ -80,10 +82,40 @@ pub fn run_waiting<T: Send>(
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
     let work = move || device::select(device).and_then(|()| work());
-    if !report::read(|it| it.counts) {
-        return hand_over(wait, work);
-    }
-    let (result, events) = on_thread(|| Ok(census::taking(|| catch_panic(work))))?;
-    events.into_iter().for_each(|event| report::add(|| event));
+    let Some(open) = report::replace(None) else { return hand_over(wait, work) };
+    // The caller's report goes with the work.
+    let (result, open) = hand_over(wait, || {
+        report::replace(Some(open));
+        Ok((catch_panic(work), report::replace(None)))
+    })?;
+    report::replace(open);
     result
+}
+
+/// The result of work that nobody waited for.
+pub struct Promise<T> {
+    answer: Receiver<Result<T>>,
+    known: Option<Result<T>>,
+}
+
+impl<T: Clone> Promise<T> {
+    /// On the MLX thread, only in work that was handed over later.
+    pub fn result(&mut self) -> Result<T> {
+        self.known.get_or_insert_with(|| self.answer.try_recv().unwrap_or_else(|_| Err(stopped()))).clone()
+    }
+}
+
+/// For the MLX thread: runs `work` after what it is doing now, for which the caller then need not wait.
+pub fn run_next<T: Send + 'static>(
+    device: Device,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Promise<T> {
+    let (reply, answer) = sync_channel(1);
+    let job = move || drop(reply.send(catch_panic(|| device::select(device).and_then(|()| work()))));
+    match queue() {
+        // What is counted must happen while the report is here.
+        Ok(queue) if !report::read(|it| it.counts) => drop(queue.jobs.send(Box::new(job))),
+        _ => job(),
+    }
+    Promise { answer, known: None }
 }

@@ -14,6 +14,8 @@ impl Version {
     pub const OLDEST: Self = Self(1, 24, 4);
     /// From here on, a fused node gets the outer values that its bodies read.
     pub const PASSES_CAPTURES: Self = Self(1, 27, 0);
+    /// Earlier releases read freed memory when a tensor from a provider's allocator outlives its session.
+    pub const KEEPS_ALLOCATORS: Self = Self(1, 28, 0);
 
     fn parse(text: &str) -> Self {
         let mut numbers = text.split(|it: char| !it.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));

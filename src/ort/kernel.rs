@@ -1,7 +1,6 @@
 //! The inputs and outputs of one run of a partition.
 
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::ptr::NonNull;
 
 use super::api::get;
@@ -24,7 +23,7 @@ impl<'a> KernelContext<'a> {
     }
 
     /// The output's memory. Empty outputs have none.
-    fn output(&mut self, index: usize, dims: &[i64], bytes: usize) -> Result<NonNull<u8>> {
+    fn output_memory(&mut self, index: usize, dims: &[i64], bytes: usize) -> Result<NonNull<u8>> {
         let api = self.api;
         // SAFETY: `dims` is as long as we say, and the output outlives the call.
         unsafe {
@@ -62,33 +61,19 @@ impl Caller for KernelContext<'_> {
         }
     }
 
-    fn outputs(&mut self, wanted: &[Output]) -> Result<Vec<Buffers<'_>>> {
-        /// Each is compared with all before it.
-        const MOST: usize = 256;
-        let overlap = |a: &Range<*const u8>, b: &Range<*const u8>| a.start < b.end && b.start < a.end;
-        let (mut found, mut taken) = (Vec::new(), Vec::new());
-        for output in wanted.iter().take(MOST) {
-            let memory = self.output(output.index, &output.shape, output.bytes)?.as_ptr();
-            // SAFETY: below, it is dropped or copied if it overlaps an output that we hand out.
-            let past = output.past.map(|input| unsafe { self.input(input) }).transpose()?;
-            let written = memory.cast_const()..memory.wrapping_add(output.bytes);
-            let read = past.as_ref().map_or(written.clone(), |past| past.bytes().as_ptr_range());
-            if taken.iter().any(|(earlier_read, earlier_written)| {
-                overlap(&written, earlier_written)
-                    || overlap(&written, earlier_read)
-                    || overlap(&read, earlier_written)
-            }) {
-                break;
-            }
-            let past = past.filter(|_| read != written).map(|past| match overlap(&read, &written) {
+    fn output(&mut self, wanted: &Output) -> Result<Buffers<'_>> {
+        let memory = self.output_memory(wanted.index, &wanted.shape, wanted.bytes)?.as_ptr();
+        let written = memory.cast_const()..memory.wrapping_add(wanted.bytes);
+        // SAFETY: below, it is dropped or copied if it overlaps the output.
+        let past = wanted.past.map(|input| unsafe { self.input(input) }).transpose()?;
+        let past = past.filter(|past| past.bytes().as_ptr_range() != written).map(|past| {
+            let read = past.bytes().as_ptr_range();
+            match read.start < written.end && written.start < read.end {
                 true => past.into_bytes().into_owned().into(),
                 false => past.into_bytes(),
-            });
-            taken.push((read, written));
-            // SAFETY: the output has this length, and `self` stays borrowed, so nothing else of ours points into it.
-            let memory = unsafe { std::slice::from_raw_parts_mut(memory, output.bytes) };
-            found.push(Buffers { past, memory });
-        }
-        Ok(found)
+            }
+        });
+        // SAFETY: the output has this length, and `self` stays borrowed, so nothing else of ours points into it.
+        Ok(Buffers { past, memory: unsafe { std::slice::from_raw_parts_mut(memory, wanted.bytes) } })
     }
 }

@@ -55,6 +55,8 @@ pub struct Step {
     /// The lowering's operands, then the captures of its bodies.
     pub operands: Vec<(Slot, Usage)>,
     pub captures: usize,
+    /// The operands that nothing reads after it.
+    pub last_reads: Vec<Slot>,
     pub outputs: Vec<Option<Slot>>,
     pub bodies: Vec<Plan>,
     /// For each operand, the partition's input whose elements it holds, if any.

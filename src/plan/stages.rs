@@ -108,7 +108,10 @@ pub fn cut(slots: &[SlotInfo], steps: Vec<Step>, outputs: &[Slot]) -> Vec<Stage>
         stage.released = stage.live_in.iter().copied().filter(|&slot| !read_later[slot]).collect();
         for stretch in stage.stretches.iter_mut().rev() {
             (stretch.live_in, stretch.live_out) = interface(stretch.steps.iter(), slots, &read_later);
-            stretch.live_in.iter().for_each(|&slot| read_later[slot] = true);
+            for step in stretch.steps.iter_mut().rev() {
+                step.last_reads =
+                    step.reads().filter(|&slot| !std::mem::replace(&mut read_later[slot], true)).collect();
+            }
         }
     }
     stages

@@ -101,6 +101,7 @@ fn new_step(
         lowering,
         operands,
         captures: 0,
+        last_reads: Vec::new(),
         outputs,
         bodies: Vec::new(),
         origins,

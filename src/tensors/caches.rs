@@ -3,16 +3,15 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::mirrors::{Mirror, Mirrors};
+use super::mirrors::{self, Mirror, Mirrors};
 use super::outputs::{self, Buffers, Output};
 use super::{Boundary, Caller};
 use crate::error::Result;
 use crate::exec::{Feed, Pending};
 use crate::ir::{Tensor, TensorView, shape};
 use crate::lowering::{Bounds, CallerCache, CallerCaches, Growth};
-use crate::memory::lock;
+use crate::memory::{self, lock};
 use crate::mlx::{self, Array, guard};
-use crate::{bulk, memory};
 
 /// Device copies grow by this many rows, so that their buffers can be reused.
 const MIRROR_STEP: i64 = 256;
@@ -150,15 +149,9 @@ fn held_rows(buffers: [&TensorView; 2], growth: &Growth, room: i64) -> Result<Ar
 }
 
 impl Update {
-    /// Lists the copies that fill one present. A separate one also gets the earlier rows, and zeros after the
-    /// new ones.
-    fn list_copies<'a>(
-        &self,
-        side: usize,
-        buffers: &'a mut Buffers,
-        parcel: &'a [u8],
-        copies: &mut Vec<bulk::Pair<'a>>,
-    ) {
+    /// Fills one present. A separate one also gets the earlier rows, and zeros after the new ones.
+    fn write(&self, side: usize, buffers: &mut Buffers) {
+        let parcel = self.parcel.exposed_bytes().expect("the stage exposed it");
         let CallerCache { shape, dtype, .. } = &self.pasts[side];
         let (heads, row) = (shape[1] as usize, shape[3] as usize * dtype.size());
         let [old, new, added] =
@@ -167,10 +160,9 @@ impl Update {
         for (head, target) in buffers.memory.chunks_mut(new.max(1)).enumerate() {
             let (earlier, later) = target.split_at_mut(self.starts[head / heads] as usize * row);
             let (added_rows, spare) = later.split_at_mut(added);
-            copies.push((added_rows, &parcel[(first_head + head) * added..][..added]));
+            added_rows.copy_from_slice(&parcel[(first_head + head) * added..][..added]);
             if let Some(past) = &buffers.past {
-                let source = &past[head * old..][..earlier.len()];
-                copies.push((earlier, source));
+                earlier.copy_from_slice(&past[head * old..][..earlier.len()]);
                 spare.fill(0);
             }
         }
@@ -178,19 +170,15 @@ impl Update {
 }
 
 impl Boundary {
-    /// Two for each update.
-    fn presents<'a>(&self, updates: impl Iterator<Item = &'a Update>) -> Result<Vec<Output>> {
-        let plan = self.partition.plan();
-        let present = |(update, past): (&Update, &CallerCache)| {
-            let shape = shape::splice(&past.shape, 2, &[update.capacity]);
-            Ok(Output {
-                index: plan.slots[plan.inputs[past.input]].present.expect("it is a cache"),
-                bytes: shape::size(&shape)? as usize * past.dtype.size(),
-                shape,
-                past: Some(past.input),
-            })
-        };
-        updates.flat_map(|update| update.pasts.iter().map(move |past| (update, past))).map(present).collect()
+    fn present(&self, update: &Update, side: usize) -> Result<Output> {
+        let (plan, past) = (self.partition.plan(), &update.pasts[side]);
+        let shape = shape::splice(&past.shape, 2, &[update.capacity]);
+        Ok(Output {
+            index: plan.slots[plan.inputs[past.input]].present.expect("it is a cache"),
+            bytes: shape::size(&shape)? as usize * past.dtype.size(),
+            shape,
+            past: Some(past.input),
+        })
     }
 
     /// The caller's promise covers shared buffers only, and which those are shows once the outputs exist.
@@ -199,33 +187,30 @@ impl Boundary {
         caller: &mut dyn Caller,
         updates: &[Update],
     ) -> Result<bool> {
-        let presents = self.presents(updates.iter().filter(|update| update.trusted_a_mirror))?;
-        let mut rest = &presents[..];
-        while !rest.is_empty() {
-            let batch = caller.outputs(rest)?;
-            if batch.iter().any(|buffers| buffers.past.is_some()) {
-                return Ok(true);
+        for update in updates.iter().filter(|update| update.trusted_a_mirror) {
+            for side in 0..2 {
+                if caller.output(&self.present(update, side)?)?.past.is_some() {
+                    return Ok(true);
+                }
             }
-            rest = &rest[batch.len()..];
         }
         Ok(false)
     }
 
     pub(super) fn deliver_caches(&self, caller: &mut dyn Caller, updates: Vec<Update>) -> Result<()> {
-        let parcels: Vec<_> =
-            updates.iter().map(|it| it.parcel.view().expect("the stage exposed it")).collect();
-        let sources: Vec<_> = parcels.iter().flat_map(|parcel| [parcel.bytes(); 2]).collect();
-        let shared = outputs::write(
-            caller,
-            &self.presents(updates.iter())?,
-            &sources,
-            |at, buffers, parcel, copies| updates[at / 2].list_copies(at % 2, buffers, parcel, copies),
-        )?;
-        drop(parcels);
-        let kept = updates.into_iter().zip(shared.chunks(2)).filter_map(|(update, buffers)| {
-            Some(([buffers[0].clone()?, buffers[1].clone()?], update.mirror?))
-        });
-        self.mirrors.keep(kept.collect(), memory::budget()?.usable() / MIRRORS_SHARE);
+        let mut kept = Vec::new();
+        for update in updates {
+            let mut shared = [None, None];
+            for (side, addresses) in shared.iter_mut().enumerate() {
+                let mut buffers = outputs::open(caller, &self.present(&update, side)?)?;
+                update.write(side, &mut buffers);
+                *addresses = buffers.past.is_none().then(|| mirrors::addresses(buffers.memory));
+            }
+            if let ([Some(keys), Some(values)], Some(mirror)) = (shared, update.mirror) {
+                kept.push(([keys, values], mirror));
+            }
+        }
+        self.mirrors.keep(kept, memory::budget()?.usable() / MIRRORS_SHARE);
         Ok(())
     }
 }

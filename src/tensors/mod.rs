@@ -1,17 +1,17 @@
 //! ONNX Runtime's `Run` as a user of the lazy call: takes the caller's tensors in, and writes the results out.
 
 mod caches;
+pub mod held;
 mod mirrors;
 mod outputs;
-mod steady;
 
 use std::sync::Arc;
 
 pub use outputs::{Buffers, Output};
 
 use self::caches::{Fed, Update};
+use self::held::Holdings;
 use self::mirrors::Mirrors;
-use self::steady::SteadyInputs;
 use crate::error::{Error, Result};
 use crate::exec::{Call, Ending, MayGoOn, Partition, Precautions, make_readable};
 use crate::ir::TensorView;
@@ -25,30 +25,29 @@ use crate::report;
 /// The memory of one run's inputs and outputs.
 pub trait Caller {
     fn inputs(&self) -> Result<Vec<TensorView<'_>>>;
-    /// The memory of the first outputs, as many as overlap no other and at least one. They may be asked for again.
-    fn outputs(&mut self, wanted: &[Output]) -> Result<Vec<Buffers<'_>>>;
+    /// It may be asked for again.
+    fn output(&mut self, wanted: &Output) -> Result<Buffers<'_>>;
 }
 
 /// A partition, and what is kept of its callers' tensors from one run to the next.
 pub struct Boundary {
     partition: Arc<Partition>,
-    lender: Lender,
+    /// `None` if there are caches: a mirror can be a view of an input, and outlives the run.
+    lender: Option<Lender>,
     kv_cache: KvCache,
     mirrors: Mirrors,
-    /// Only a decoder has them.
-    steady: Option<SteadyInputs>,
+    holdings: Holdings,
 }
 
 impl Boundary {
     pub fn new(partition: Arc<Partition>, kv_cache: KvCache) -> Result<Arc<Self>> {
         let caches = partition.plan().slots.iter().filter(|it| it.present.is_some()).count();
-        // A mirror can be a view of an input, and outlives the run.
-        let lender = if caches > 0 { Lender::Copies } else { Lender::of(partition.settings().device)? };
+        let lender = (caches == 0).then(|| Lender::of(partition.settings().device)).transpose()?;
         let boundary = Arc::new(Self {
             lender,
             kv_cache,
             mirrors: Mirrors::new(caches),
-            steady: partition.is_decoder().then(SteadyInputs::default),
+            holdings: Holdings::default(),
             partition,
         });
         boundary.partition.settings().account.add_cache(Arc::<Self>::downgrade(&boundary));
@@ -82,7 +81,7 @@ impl Boundary {
             (outputs, updates) = self.compute(call, caller, None)?;
         }
         self.deliver_caches(caller, updates)?;
-        self.deliver(caller, &outputs)
+        self.deliver(caller, outputs)
     }
 
     /// The results do not borrow from the caller's tensors.
@@ -101,33 +100,32 @@ impl Boundary {
     /// A value for each input, and the loans of those that are read where they lie.
     fn take_in<'a>(&self, tensors: &'a [TensorView]) -> Result<(Vec<Value>, Vec<Loan<'a>>)> {
         let plan = self.partition.plan();
-        let (mut values, mut loans, mut copied) = (vec![None; tensors.len()], Vec::new(), Vec::new());
+        let (mut values, mut loans) = (Vec::new(), Vec::new());
         for (input, (tensor, &slot)) in tensors.iter().zip(&plan.inputs).enumerate() {
             let info = &plan.slots[slot];
-            if info.present.is_some() {
+            values.push(if info.present.is_some() {
                 let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
-                values[input] =
-                    Some(Value::Caller(CallerCache { input, dtype, shape, makes_room: false }.into()));
+                Value::Caller(CallerCache { input, dtype, shape, makes_room: false }.into())
             } else if info.on_host {
-                values[input] = Some(tensor.to_shared().into());
-            } else if self.lender.suits(tensor) {
-                let loan = self.lender.lend(tensor)?;
-                values[input] = Some(loan.array.clone().into());
+                tensor.to_shared().into()
+            } else if let Some(loan) = self.borrow(tensor)? {
+                let value = loan.array.clone().into();
                 loans.push(loan);
+                value
             } else {
-                copied.push((input, tensor));
-            }
+                count_copy(tensor.bytes().len());
+                Array::upload(tensor)?.into()
+            });
         }
-        if let Some(steady) = &self.steady {
-            let found = steady.find(&copied, self.partition.settings().device)?;
-            copied.retain(|it| !found.contains_key(&it.0));
-            found.into_iter().for_each(|(input, array)| values[input] = Some(array.into()));
+        Ok((values, loans))
+    }
+
+    fn borrow<'a>(&self, tensor: &'a TensorView) -> Result<Option<Loan<'a>>> {
+        let Some(lender) = self.lender else { return Ok(None) };
+        match held::borrow(tensor) {
+            None if lender.suits(tensor) => lender.lend(tensor).map(Some),
+            found => Ok(found),
         }
-        let (inputs, tensors): (Vec<_>, Vec<_>) = copied.into_iter().unzip();
-        for (input, array) in inputs.into_iter().zip(Array::upload_all(&tensors)?) {
-            values[input] = Some(array.into());
-        }
-        Ok((values.into_iter().map(|it| it.expect("each input took one of the ways")).collect(), loans))
     }
 
     /// The values, readable, and outside the inputs' memory, which the caller may have bound to an output too.
@@ -137,6 +135,7 @@ impl Boundary {
             if let Value::Device(array) = value
                 && let Some(view) = array.view().filter(|view| loans.iter().any(|loan| loan.backs(view)))
             {
+                count_copy(view.bytes().len());
                 *value = view.to_shared().into();
             }
         }
@@ -144,13 +143,19 @@ impl Boundary {
     }
 }
 
+/// Of a tensor that crosses the boundary, caches aside.
+fn count_copy(bytes: usize) {
+    if report::read(|it| it.counts) {
+        report::add(|| serde_json::json!({ "event": "copy", "bytes": bytes }));
+    }
+}
+
 impl Cache for Boundary {
     fn bytes(&self) -> usize {
-        self.mirrors.bytes() + self.steady.as_ref().map_or(0, SteadyInputs::bytes)
+        self.mirrors.bytes() + self.holdings.bytes()
     }
 
     fn give_back(&self) {
         self.mirrors.clear();
-        self.steady.iter().for_each(SteadyInputs::clear);
     }
 }

@@ -1,10 +1,8 @@
-//! Writes a run's results to the caller's memory, many at a time, so that threads can share the copying.
+//! Gives a run's results to the caller: as MLX's own buffers where ONNX Runtime takes them, and else as copies.
 
 use std::borrow::Cow;
-use std::ops::Range;
 
-use super::{Boundary, Caller, mirrors};
-use crate::bulk;
+use super::{Boundary, Caller, count_copy, mirrors};
 use crate::error::{Error, Result};
 use crate::lowering::Value;
 
@@ -22,26 +20,15 @@ pub struct Buffers<'a> {
     pub memory: &'a mut [u8],
 }
 
-/// Fills each output through `list`, which gets its position, buffers and source, and adds the copies to make.
-/// Returns the addresses of those that had no separate past.
-pub(super) fn write(
-    caller: &mut dyn Caller,
-    outputs: &[Output],
-    sources: &[&[u8]],
-    list: impl for<'a> Fn(usize, &'a mut Buffers, &'a [u8], &mut Vec<bulk::Pair<'a>>),
-) -> Result<Vec<Option<Range<usize>>>> {
-    let mut written = Vec::new();
-    while written.len() < outputs.len() {
-        let (mut batch, mut copies) = (caller.outputs(&outputs[written.len()..])?, Vec::new());
-        for buffers in &mut batch {
-            let (position, addresses) = (written.len(), mirrors::addresses(buffers.memory));
-            mirrors::forget(&addresses);
-            written.push(buffers.past.is_none().then_some(addresses));
-            list(position, buffers, sources[position], &mut copies);
-        }
-        bulk::copy(copies);
+impl Buffers<'_> {
+    fn fill(self, bytes: &[u8]) {
+        count_copy(bytes.len());
+        self.memory.copy_from_slice(bytes);
     }
-    Ok(written)
+}
+
+pub(super) fn open<'a>(caller: &'a mut dyn Caller, output: &Output) -> Result<Buffers<'a>> {
+    caller.output(output).inspect(|buffers| mirrors::forget(&mirrors::addresses(buffers.memory)))
 }
 
 fn pack(nibbles: &[u8]) -> Vec<u8> {
@@ -50,22 +37,27 @@ fn pack(nibbles: &[u8]) -> Vec<u8> {
 
 impl Boundary {
     /// All outputs but the caches. The values must be readable.
-    pub(super) fn deliver(&self, caller: &mut dyn Caller, values: &[Value]) -> Result<()> {
-        let (plan, mut outputs, mut contents) = (self.partition.plan(), Vec::new(), Vec::new());
-        for (index, (value, &slot)) in values.iter().zip(&plan.outputs).enumerate() {
-            if matches!(value, Value::Caller(_)) {
-                continue;
+    pub(super) fn deliver(&self, caller: &mut dyn Caller, values: Vec<Value>) -> Result<()> {
+        let plan = self.partition.plan();
+        for (index, (value, &slot)) in values.into_iter().zip(&plan.outputs).enumerate() {
+            let is_packed = plan.slots[slot].dtype.is_some_and(|declared| declared.bits() == 4);
+            let output = |shape: &[i64], bytes| Output { index, shape: shape.into(), bytes, past: None };
+            match value {
+                Value::Caller(_) => {}
+                Value::Device(array) if !is_packed => {
+                    let output = output(array.shape(), array.byte_size());
+                    if let (buffers, Some(array)) = self.holdings.offer(array, || open(caller, &output))? {
+                        buffers.fill(&readable_bytes(&array.into())?);
+                    }
+                }
+                other => {
+                    let bytes = readable_bytes(&other)?;
+                    let bytes = if is_packed { pack(&bytes).into() } else { bytes };
+                    open(caller, &output(&other.shape(), bytes.len()))?.fill(&bytes);
+                }
             }
-            let mut bytes = readable_bytes(value)?;
-            if plan.slots[slot].dtype.is_some_and(|declared| declared.bits() == 4) {
-                bytes = pack(&bytes).into();
-            }
-            outputs.push(Output { index, shape: value.shape().into(), bytes: bytes.len(), past: None });
-            contents.push(bytes);
         }
-        let sources: Vec<&[u8]> = contents.iter().map(|bytes| &**bytes).collect();
-        write(caller, &outputs, &sources, |_, buffers, source, copies| copies.push((buffers.memory, source)))
-            .map(drop)
+        Ok(())
     }
 }
 

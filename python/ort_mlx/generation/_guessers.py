@@ -30,6 +30,9 @@ class Lookup:
 class Draft:
     """Lets a smaller model go on from the text, with the same sampling."""
 
+    # Each guess costs a step of its own.
+    MOST = 4
+
     def __init__(self, decoder: Decoder, context: int | None, target: Sequence) -> None:
         sampling = copy.copy(target.sampling)
         sampling.shows_logits = False

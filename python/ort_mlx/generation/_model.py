@@ -95,7 +95,7 @@ class Model:
         sizes = [it._folder.settings.get("vocab_size") for it in (draft, self)]
         if sizes[0] != sizes[1]:
             raise ValueError("the draft has a vocabulary of {}, expected the model's {}".format(*sizes))
-        return Speculation(Draft(draft._decoder, draft._folder.context, sequence))
+        return Speculation(Draft(draft._decoder, draft._folder.context, sequence), Draft.MOST)
 
 
 def load_model(

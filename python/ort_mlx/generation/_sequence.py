@@ -1,5 +1,6 @@
 """One text that is being continued."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from .._library import get_device
 from ._batches import Choice, Chosen, Precautions
 from ._graph import Feed
 from ._native import Tensor
@@ -22,11 +24,16 @@ class Guesser(Protocol):
         """What may follow. The tokens begin with those of the last call."""
 
 
+@functools.cache
+def _rows_in_one_pass() -> int:
+    """Quantized products read their weights once for up to 5 rows on Metal, and for 8 to 16 on CUDA."""
+    return 16 if "CUDA" in get_device() else 5
+
+
 @dataclass
 class Speculation:
     guesser: Guesser
-    # Metal's attention has a kernel for up to 8 queries, and its products one for few rows.
-    most: int = 4
+    most: int = field(default_factory=lambda: _rows_in_one_pass() - 1)
     # A wrong guess costs time, so each in a row doubles the number of tokens before the next.
     pause: int = 0
     resumes_at: int = 0
@@ -35,7 +42,7 @@ class Speculation:
         return len(tokens) >= self.resumes_at and self.guesser.has_guess(tokens)
 
     def note(self, accepted: int, length: int) -> None:
-        longest_pause = 64
+        longest_pause = 128
         self.pause = 0 if accepted else min(2 * self.pause + 1, longest_pause)
         self.resumes_at = length + self.pause // 2
 

@@ -1,22 +1,9 @@
 // What mlx-c cannot do with an array's buffer.
-#include <new>
-
 #include "mlx/array.h"
-#include "mlx/c/error.h"
 
-// Replaces `it`, the `ctx` of an mlx_array, by an array of its type whose elements the caller writes to `data`.
-extern "C" int ort_mlx_reallocate(mlx::core::array* it, const int* dims, int rank, void** data) noexcept try {
-  if (!it) throw std::bad_alloc();
-  size_t bytes = it->itemsize();
-  for (int axis = 0; axis < rank; ++axis) bytes *= dims[axis];
-  auto memory = mlx::core::allocator::malloc(bytes);
-  if (!memory.buffer().ptr()) throw std::bad_alloc();
-  *it = mlx::core::array(std::move(memory), mlx::core::Shape(dims, dims + rank), it->dtype());
-  *data = it->data<char>();
-  return 0;
-} catch (const std::exception& error) {
-  mlx_error(error.what());
-  return 1;
+// Whether no other array, graph or command refers to the buffer of `it`, the `ctx` of an mlx_array.
+extern "C" bool ort_mlx_is_sole_holder(const mlx::core::array* it) noexcept {
+  return it->is_donatable();
 }
 
 // mlx-c can only tell where an array lies by its data pointer, and on CUDA asking for that moves the data.

@@ -1,0 +1,97 @@
+//! Starts a batch's steps, and waits for them.
+//!
+//! A step is built while the one before it runs, and is started once that has ended. Starting it sooner would
+//! make MLX copy each cache that the earlier step has yet to read. Where the device is the limit, a step goes in
+//! parts, so that its first layers can start as soon as the earlier step is past its middle ones.
+
+use std::time::{Duration, Instant};
+
+use super::sampling::{Chosen, Token};
+use crate::error::{Error, Result};
+use crate::exec::{Pending, Precautions};
+use crate::mlx::{self, Array, Device, Promise};
+
+/// With less time to spare, the host would lose more by starting a step in parts than the device gains.
+const LONG_WAIT: Duration = Duration::from_millis(1);
+
+/// A step's lazy graph.
+pub struct Built {
+    pub chosen: Chosen,
+    pub pending: Pending,
+    /// Those that grow, in the order of the layers.
+    pub caches: Vec<Array>,
+    pub precautions: Precautions,
+    pub used_tapes: bool,
+}
+
+pub struct Running {
+    step: Built,
+    /// The caches of its middle layers, if it goes in parts.
+    middle: Vec<Array>,
+    start: Promise<Started>,
+}
+
+#[derive(Clone)]
+pub struct Started {
+    /// Where each cache lies, and its size.
+    pub buffers: Vec<(usize, usize)>,
+    pub peak: usize,
+}
+
+pub struct Ended {
+    pub tokens: Vec<Token>,
+    pub started: Started,
+}
+
+/// With the precautions that would get round it.
+pub type Failure = (Error, Option<Precautions>);
+
+impl Built {
+    fn failure(&self, error: Error) -> Failure {
+        let remedy = self.precautions.remedy(&error, self.used_tapes);
+        (error, remedy)
+    }
+
+    /// The MLX thread starts it next, while the caller's thread is busy with the last tokens.
+    pub fn start(mut self, device: Device, in_parts: bool) -> Running {
+        let caches = std::mem::take(&mut self.caches);
+        let quarter = if in_parts { caches.len() / 4 } else { 0 };
+        let (middle, all) = (caches[quarter..3 * quarter].to_vec(), self.pending.wanted());
+        let parts = [middle.clone(), all];
+        let start = mlx::run_next(device, move || {
+            // MLX holds all that it is given until the last is computed, and none can be written in place meanwhile.
+            let start = |part: &Vec<Array>| mlx::start(part.iter().filter(|it| it.buffer_id() == 0));
+            let ((), peak) = mlx::with_peak(|| parts.iter().filter(|it| !it.is_empty()).try_for_each(start))?;
+            Ok(Started { buffers: caches.iter().map(|it| (it.buffer_id(), it.byte_size())).collect(), peak })
+        });
+        Running { step: self, middle, start }
+    }
+}
+
+/// Only on the MLX thread.
+impl Running {
+    pub fn chosen(&self) -> &Chosen {
+        &self.step.chosen
+    }
+
+    pub fn finish(mut self) -> Result<Ended, Failure> {
+        let pending = std::mem::take(&mut self.step.pending);
+        let started = self.start.result().and_then(|started| pending.finish().map(|()| started));
+        let started = started.map_err(|error| self.step.failure(error))?;
+        Ok(Ended { tokens: self.step.chosen.read(), started })
+    }
+
+    /// As `finish`, and may start the first layers of `next`. Also returns whether that should go in parts.
+    pub fn finish_before(mut self, next: &Built) -> Result<(Ended, bool), Failure> {
+        let mut began = Instant::now();
+        if !self.middle.is_empty() && self.start.result().is_ok() {
+            let middle = std::mem::take(&mut self.middle);
+            mlx::evaluate(&middle).map_err(|error| self.step.failure(error))?;
+            drop(middle);
+            let waited = began.elapsed();
+            mlx::start(&next.caches[..next.caches.len() / 4]).map_err(|error| next.failure(error))?;
+            began = Instant::now() - waited;
+        }
+        self.finish().map(|ended| (ended, began.elapsed() > LONG_WAIT))
+    }
+}
