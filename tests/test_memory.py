@@ -347,3 +347,20 @@ def test_the_foreign_calls_are_clean_under_valgrind(tmp_path, unregisters):
         for it in findings
         if re.search("ort_mlx|mlx_|onnxruntime", it) and "Invalid" in it and "_dl_" not in it
     ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_an_input_that_cannot_be_copied_fails_its_run():
+    program = """
+import resource
+import numpy as np
+from harness import check_error, on_mlx, parse
+session = on_mlx(parse("g (float[N] x) => (y) { y = ReduceSum(x) }"), device="cpu")
+small, large = ({"x": np.ones(it, "f4")} for it in (4, 1 << 28))
+session.run(None, small)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (300 << 20), -1))
+check_error(session, large, "ort-mlx")
+assert session.run(None, small) == [4]
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True)

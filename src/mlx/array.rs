@@ -1,5 +1,6 @@
 //! The array handle, and the ways that data gets into and out of it.
 
+use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::call::{ArrayList, build, check, int, ints, last_error, mlx_dtype, our_dtype, stream_for};
@@ -7,6 +8,16 @@ use super::ops::Origin;
 use super::{census, device, guard, sys};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Number, Tensor, TensorView};
+
+unsafe extern "C" {
+    fn ort_mlx_copy_in(
+        array: *mut c_void,
+        dims: *const c_int,
+        rank: c_int,
+        data: *const u8,
+        bytes: usize,
+    ) -> c_int;
+}
 
 #[derive(Clone)]
 pub struct Array(Arc<Handle>);
@@ -138,10 +149,17 @@ impl Array {
     }
 
     fn copy_of(bytes: &[u8], shape: &[i64], dtype: DType) -> Result<Self> {
-        let (dims, rank) = (ints(shape)?, int(shape.len())?);
+        const SMALL: usize = 64 << 10;
+        let (dims, rank, is_small) = (ints(shape)?, int(shape.len())?, bytes.len() <= SMALL);
+        let (data, first_rank) = (bytes.as_ptr(), if is_small { rank } else { 0 });
         // SAFETY: callers pass as many bytes as the shape and type need, and MLX copies them. The handle is new.
         unsafe {
-            Self::adopt(sys::mlx_array_new_data(bytes.as_ptr().cast(), dims.as_ptr(), rank, mlx_dtype(dtype)))
+            let raw = sys::mlx_array_new_data(data.cast(), dims.as_ptr(), first_rank, mlx_dtype(dtype));
+            let copied = match is_small {
+                true => Ok(()),
+                false => check(ort_mlx_copy_in(raw.ctx, dims.as_ptr(), rank, data, bytes.len())),
+            };
+            copied.and(Self::adopt(raw))
         }
     }
 

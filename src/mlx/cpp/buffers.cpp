@@ -1,5 +1,24 @@
 // What mlx-c cannot do with an array's buffer.
+#include <cstring>
+#include <new>
+
 #include "mlx/array.h"
+#include "mlx/c/error.h"
+
+// Replaces `it`, the `ctx` of an mlx_array, by an array of its type with a copy of `data`. MLX's own constructor
+// writes to a null pointer when the CPU's memory has run out.
+extern "C" int ort_mlx_copy_in(mlx::core::array* it, const int* dims, int rank, const void* data,
+                               size_t bytes) noexcept try {
+  if (!it) throw std::bad_alloc();
+  auto memory = mlx::core::allocator::malloc(bytes);
+  if (!memory.buffer().ptr()) throw std::bad_alloc();
+  *it = mlx::core::array(std::move(memory), mlx::core::Shape(dims, dims + rank), it->dtype());
+  std::memcpy(it->data<char>(), data, bytes);
+  return 0;
+} catch (const std::exception& error) {
+  mlx_error(error.what());
+  return 1;
+}
 
 // Whether no other array, graph or command refers to the buffer of `it`, the `ctx` of an mlx_array.
 extern "C" bool ort_mlx_is_sole_holder(const mlx::core::array* it) noexcept {
