@@ -33,6 +33,8 @@ from own_loop import OwnLoop
 
 SHORT_BUFFER, COMPARED_STEPS, TOLERANCE = 256, 6, 0.05
 ACCEPTED_SHARES = (0.7, 0)
+# Does some work, and returns the seconds of each part.
+Side = Callable[[], list[float]]
 
 
 def seconds_of(work: Callable[[], object], runs: int) -> list[float]:
@@ -43,21 +45,21 @@ def seconds_of(work: Callable[[], object], runs: int) -> list[float]:
     return list(np.diff(times))
 
 
-def report(
-    work: str, ours: Callable[[], list[float]], baseline: Callable[[], list[float]], rounds: int
-) -> None:
-    times: dict[object, list[float]] = {ours: [], baseline: []}
+def report_all(works: dict[str, Side], baseline: Side, rounds: int) -> None:
+    sides = [*works.values(), baseline]
+    times: dict[Side, list[float]] = {side: [] for side in sides}
     for turn in range(-1, rounds):
-        for side in (ours, baseline) if turn % 2 else (baseline, ours):
+        for side in sides[:: 1 if turn % 2 else -1]:
             seconds = side()
             times[side] += seconds if turn >= 0 else []
-    cells = [
-        "{:.2f} ({:.2f} to {:.2f})".format(*np.percentile(it, [50, 10, 90]) * 1e3) for it in times.values()
-    ]
-    print(
-        f"| {work} | {' | '.join(cells)} | {np.median(times[baseline]) / np.median(times[ours]):.2f} |",
-        flush=True,
-    )
+    for work, ours in works.items():
+        both = [np.percentile(times[it], [50, 10, 90]) * 1e3 for it in (ours, baseline)]
+        cells = " | ".join("{:.2f} ({:.2f} to {:.2f})".format(*it) for it in both)
+        print(f"| {work} | {cells} | {both[1][0] / both[0][0]:.2f} |", flush=True)
+
+
+def report(work: str, ours: Side, baseline: Side, rounds: int) -> None:
+    report_all({work: ours}, baseline, rounds)
 
 
 def require_same_logits(
@@ -86,38 +88,30 @@ def compare(name: str, scratch: Path, args: argparse.Namespace) -> None:
     )
     text = np.random.default_rng(0).integers(0, VOCABULARY, POSITIONS)
 
-    def row(work: str, ours: Callable[[], list[float]], baseline: Callable[[], list[float]]) -> None:
-        report(f"{name}, {work}", ours, baseline, args.rounds)
+    def rows(work: str, ours: dict[str, Side], baseline: Side) -> None:
+        report_all({f"{name}, {work}, {way}": it for way, it in ours.items()}, baseline, args.rounds)
 
     for context in args.contexts:
         require_same_logits(prompt := text[:context], loop, shared, genai, native)
-        through_run, baseline = (bind(it.step_seconds, context, args.tokens) for it in (shared, native))
-        row(f"a token at context {context}, generate", bind(loop.step_seconds, prompt, args.tokens), baseline)
-        row(f"a token at context {context}, run", through_run, baseline)
-        if genai:
-            through_genai = bind(genai.step_seconds, context, args.tokens)
-            row(f"a token at context {context}, onnxruntime-genai", through_genai, baseline)
+        ways = {"generate": bind(loop.step_seconds, prompt, args.tokens)}
+        for way, driver in {"run": shared, "onnxruntime-genai": genai}.items():
+            ways |= {way: bind(driver.step_seconds, context, args.tokens)} if driver else {}
         if context + args.tokens + 2 <= SHORT_BUFFER:
             short.prefill(prompt)
-            baseline = bind(short.step_seconds, context, args.tokens)
-            row(f"the same against run with max_length {SHORT_BUFFER}", through_run, baseline)
+            ways[f"run with max_length {SHORT_BUFFER}"] = bind(short.step_seconds, context, args.tokens)
+        rows(f"a token at context {context}", ways, bind(native.step_seconds, context, args.tokens))
 
-    prompt = text[: args.prefill]
-    for note, ours, to_host in (
-        ("generate", loop, False),
-        ("run", shared, False),
-        ("run, both copying", shared, True),
-    ):
-        sides = (bind(ours.prefill, prompt), bind(native.prefill, prompt, to_host))
-        row(f"prefill of {len(prompt)}, {note}", *(bind(seconds_of, it, 3) for it in sides))
+    def prefills(driver: OwnLoop | SharedCache | llama.Generator, *options: bool) -> Side:
+        return bind(seconds_of, bind(driver.prefill, text[: args.prefill], *options), 3)
 
-    reply = bind(loop.mean_seconds, text[: args.contexts[0]], args.reply)
-    for share in ACCEPTED_SHARES * (args.reply > 0):
-        row(
-            f"a token with {share:.0%} of guesses right, against none made",
-            bind(reply, share),
-            bind(reply, None),
-        )
+    work = f"prefill of {args.prefill}"
+    rows(work, {"generate": prefills(loop), "run": prefills(shared)}, prefills(native))
+    rows(work, {"run, both copying": prefills(shared)}, prefills(native, True))
+
+    if args.reply:
+        reply = bind(loop.mean_seconds, text[: args.contexts[0]], args.reply)
+        shares = {f"{share:.0%} right": bind(reply, share) for share in ACCEPTED_SHARES}
+        rows("a token with guesses, against none made", shares, bind(reply, None))
 
 
 def main() -> None:
