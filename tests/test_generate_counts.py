@@ -1,6 +1,5 @@
 """What a token costs in `ort_mlx.generate`, counted on the CPU device so that all machines agree."""
 
-import re
 from collections import Counter
 
 import pytest
@@ -11,9 +10,6 @@ from small_decoders import CACHES, KINDS, WIDTH, Reference, build, drawn, load, 
 
 TOKENS = 8
 ROW_BYTES = len(CACHES) * WIDTH * 4
-# The waits are for the step before, so that each step runs while the caller takes a token.
-# A slow step goes in parts.
-TOKEN = "(wait evaluation )?wait cache (evaluation ){1,2}"
 
 
 def spelled(events):
@@ -38,14 +34,15 @@ def primitives_of(events):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("others", [[], [5, 9]])
-def test_a_token_waits_for_one_step_and_copies_no_cache_at_any_context(tmp_path, kind, others):
+def test_a_token_waits_once_and_copies_no_cache_at_any_context(tmp_path, kind, others):
     model = load(save(tmp_path, build(kind)), device="cpu")
     short, long = (steady_events(model, [context, *others]) for context in (20, 1500))
     assert primitives_of(short) == (primitives := primitives_of(long))
     # Scores and masks grow, but by less than a copy of one layer's keys would.
     peak = max(it["peak"] for it in report.of_kind(long, "cache"))
     assert peak < 1500 * WIDTH * 4 * (1 + len(others))
-    assert re.fullmatch(f"({TOKEN}){{{TOKENS}}}", spelled(long))
+    # The wait is for the step before, so that each step runs while the caller takes a token.
+    assert spelled(long) == "wait cache evaluation " * TOKENS
     assert [it["copied"] for it in report.of_kind(long, "cache")] == [0] * TOKENS
     writes = (
         {"Scatter" if others else "SliceUpdate": len(CACHES) // 2}
@@ -58,17 +55,19 @@ def test_a_token_waits_for_one_step_and_copies_no_cache_at_any_context(tmp_path,
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_slow_step_starts_before_the_last_has_ended_and_copies_no_cache(tmp_path, kind, monkeypatch):
-    prompt, caches = drawn(9), [f"{layer}.{side}" for layer in range(4) for side in ("key", "value")]
-    for name, value in {"VOCABULARY": 400_000, "LAYERS": 4, "CACHES": caches}.items():
+def test_a_deep_step_starts_before_the_last_has_ended_and_copies_no_cache(tmp_path, kind, monkeypatch):
+    prompt, caches = drawn(9), [f"{layer}.{side}" for layer in range(16) for side in ("key", "value")]
+    # The large output layer keeps each step running while the next is started.
+    for name, value in {"VOCABULARY": 100_000, "LAYERS": 16, "CACHES": caches}.items():
         monkeypatch.setattr(small_decoders, name, value)
     ours = load(save(tmp_path, model := build(kind)), device="cpu")
-    with report.collecting(count=True) as events:
-        tokens = generate(ours, prompt, max_tokens=16, speculate=False).tokens()
-    assert tokens == Reference(model).greedy(prompt, 16)
-    assert "wait evaluation wait cache evaluation evaluation" in spelled(events)
-    assert {it["copied"] for it in report.of_kind(events, "cache")} == {0}
-    assert generate(ours, prompt, max_tokens=16, speculate=False).tokens() == tokens
+    assert generate(ours, prompt, max_tokens=8, speculate=False).tokens() == Reference(model).greedy(
+        prompt, 8
+    )
+    for context in 20, 600:
+        events = steady_events(ours, [context])
+        assert spelled(events) == "wait evaluation wait cache evaluation evaluation " * TOKENS
+        assert [it["copied"] for it in report.of_kind(events, "cache")] == [0] * TOKENS
 
 
 def test_small_heads_are_padded_once_and_not_for_each_token(tmp_path):

@@ -113,13 +113,13 @@ impl Batch {
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
         let next = self.build(call, state, step, data);
-        let (ended, in_parts) = match (state.running.take(), &next) {
-            (Some(earlier), Ok(next)) => earlier.finish_before(next).map(|it| (Some(it.0), it.1))?,
-            (earlier, _) => (earlier.map(Running::finish).transpose()?, false),
+        let ended = match (state.running.take(), &next) {
+            (Some(earlier), Ok(next)) => Some(earlier.finish_before(next)?),
+            (earlier, _) => earlier.map(Running::finish).transpose()?,
         };
         outcome.tokens = ended.map(|it| self.note_end(state, it));
         let next = next.map_err(|error| (error.clone(), call.remedy(&error)))?;
-        state.running = Some(next.start(self.device, in_parts));
+        state.running = Some(next.start(self.device));
         self.note_size(state);
         Ok(())
     }

@@ -1,18 +1,16 @@
 //! Starts a batch's steps, and waits for them.
 //!
 //! A step is built while the one before it runs, and is started once that has ended. Starting it sooner would
-//! make MLX copy each cache that the earlier step has yet to read. Where the device is the limit, a step goes in
-//! parts, so that its first layers can start as soon as the earlier step is past its middle ones.
-
-use std::time::{Duration, Instant};
+//! make MLX copy each cache that the earlier step has yet to read. So a deep model's step goes in
+//! parts, and its first layers start as soon as the earlier step is past its middle ones.
 
 use super::sampling::{Chosen, Token};
 use crate::error::{Error, Result};
 use crate::exec::{Pending, Precautions};
 use crate::mlx::{self, Array, Device, Promise};
 
-/// With less time to spare, the host would lose more by starting a step in parts than the device gains.
-const LONG_WAIT: Duration = Duration::from_millis(1);
+/// With fewer, the extra starts cost the host more than the device gains.
+const FEWEST_CACHES_FOR_PARTS: usize = 16;
 
 /// A step's lazy graph.
 pub struct Built {
@@ -52,11 +50,15 @@ impl Built {
         (error, remedy)
     }
 
+    /// How many of the caches are those of its first layers. Twice as many more are those of its middle ones.
+    fn first_caches(&self) -> usize {
+        if self.caches.len() < FEWEST_CACHES_FOR_PARTS { 0 } else { self.caches.len() / 4 }
+    }
+
     /// The MLX thread starts it next, while the caller's thread is busy with the last tokens.
-    pub fn start(mut self, device: Device, in_parts: bool) -> Running {
-        let caches = std::mem::take(&mut self.caches);
-        let quarter = if in_parts { caches.len() / 4 } else { 0 };
-        let (middle, all) = (caches[quarter..3 * quarter].to_vec(), self.pending.wanted());
+    pub fn start(mut self, device: Device) -> Running {
+        let (first, caches) = (self.first_caches(), std::mem::take(&mut self.caches));
+        let (middle, all) = (caches[first..3 * first].to_vec(), self.pending.wanted());
         let parts = [middle.clone(), all];
         let start = mlx::run_next(device, move || {
             // MLX holds all that it is given until the last is computed, and none can be written in place meanwhile.
@@ -81,17 +83,12 @@ impl Running {
         Ok(Ended { tokens: self.step.chosen.read(), started })
     }
 
-    /// As `finish`, and may start the first layers of `next`. Also returns whether that should go in parts.
-    pub fn finish_before(mut self, next: &Built) -> Result<(Ended, bool), Failure> {
-        let mut began = Instant::now();
+    /// As `finish`, and meanwhile starts the first layers of `next`.
+    pub fn finish_before(mut self, next: &Built) -> Result<Ended, Failure> {
         if !self.middle.is_empty() && self.start.result().is_ok() {
-            let middle = std::mem::take(&mut self.middle);
-            mlx::evaluate(&middle).map_err(|error| self.step.failure(error))?;
-            drop(middle);
-            let waited = began.elapsed();
-            mlx::start(&next.caches[..next.caches.len() / 4]).map_err(|error| next.failure(error))?;
-            began = Instant::now() - waited;
+            mlx::evaluate(&std::mem::take(&mut self.middle)).map_err(|error| self.step.failure(error))?;
+            mlx::start(&next.caches[..next.first_caches()]).map_err(|error| next.failure(error))?;
         }
-        self.finish().map(|ended| (ended, began.elapsed() > LONG_WAIT))
+        self.finish()
     }
 }

@@ -34,17 +34,19 @@ def _entry() -> Any:
 
 def request(kind: str, **fields: object) -> Any:
     """Arrays and handles may stand anywhere in the fields."""
-    data = bytearray()
+    parts: list[bytes] = []
 
     def describe(value: "Handle | Tensor") -> object:
         if isinstance(value, Handle):
             return value.id
-        start = len(data)
-        data.extend(value.tobytes())
-        return {"dtype": TYPE_CODES[value.dtype.name], "shape": value.shape, "start": start, "end": len(data)}
+        start = sum(map(len, parts))
+        parts.append(value.tobytes())
+        end = start + value.nbytes
+        return {"dtype": TYPE_CODES[value.dtype.name], "shape": value.shape, "start": start, "end": end}
 
     text = json.dumps({kind: fields}, default=describe).encode()
-    answer = json.loads(_entry()(text, bytes(data), len(data)))
+    data = b"".join(parts)
+    answer = json.loads(_entry()(text, data, len(data)))
     if "error" in answer:
         raise RuntimeError(f"ort-mlx: {answer['error']}")
     return answer["result"]
