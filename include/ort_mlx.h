@@ -23,7 +23,7 @@ typedef struct OrtMlxProcessMemory {
 typedef struct OrtMlxSessionMemory {
   uint64_t id; /* rises in order of creation */
   size_t weights;
-  size_t cache;        /* device copies of decoders' caches */
+  size_t cache;        /* decoders' caches, and outputs that callers hold */
   size_t working_peak; /* the most that one evaluation has needed besides those two */
   size_t spilled;      /* weights that are in a file and not in memory */
   char model[1024];    /* its path, or else its graph's name */
