@@ -13,8 +13,8 @@ use crate::lowering::{Direct, Value};
 use crate::memory::lock;
 use crate::mlx;
 use crate::options::Compile;
-use crate::plan::{Stage, Stretch};
-use crate::replay::signature::{self, Outline};
+use crate::plan::{Slot, Stage, Stretch};
+use crate::replay::signature;
 use crate::replay::{History, Way};
 use crate::{kernels, report};
 
@@ -133,22 +133,27 @@ impl GraphRun<'_> {
         self.made = self.describe(&ways?, tally);
         builder.check_fed_indices()?;
 
-        let (mut outputs, mut arrays, mut pending) = (Vec::new(), Vec::new(), lock(&call.pending));
-        for &slot in &self.stage.live_out {
-            let first = arrays.len();
-            let outline = signature::split(builder.get(slot)?, &mut arrays)?;
-            let for_host = plan.slots[slot].on_host || plan.slots[slot].for_caller;
-            if for_host && matches!(outline, Outline::Device(..)) {
-                arrays[first] = arrays[first].contiguous()?;
-                pending.show(&arrays[first]);
-            } else {
-                arrays[first..].iter().for_each(|array| pending.compute(array));
+        let mut pending = lock(&call.pending);
+        let mut hand_on = |&slot: &Slot| {
+            if let sequence @ Value::Sequence(items) = builder.get(slot)? {
+                items.unstarted().into_iter().for_each(|array| pending.compute(array));
+                return Ok(sequence.clone());
             }
-            outputs.push(outline);
-        }
+            let mut arrays = Vec::new();
+            let outline = signature::split(builder.get(slot)?, &mut arrays)?;
+            for array in &mut arrays {
+                if plan.slots[slot].on_host || plan.slots[slot].for_caller {
+                    *array = array.contiguous()?;
+                    pending.show(array);
+                } else {
+                    pending.compute(array);
+                }
+            }
+            Ok(signature::join(&[outline], &mut arrays.into_iter())?.remove(0))
+        };
+        let outputs = self.stage.live_out.iter().map(&mut hand_on).collect::<Result<_>>()?;
         pending.add_checks(builder.checks)?;
-        feed.end_stage(&mut pending)?;
-        signature::join(&outputs, &mut arrays.into_iter())
+        feed.end_stage(&mut pending).map(|()| outputs)
     }
 
     /// `ways` is by stretch.

@@ -113,7 +113,10 @@ impl<'a> Builder<'a> {
             known.visit(&signature, self.program.settings.compile == Compile::Always, stretch.in_decoder);
         if way == Way::Built {
             drop(inputs);
-            return self.add_directly(stretch).map(|()| way);
+            let before = mlx::operations_built();
+            self.add_directly(stretch)?;
+            known.note_size(mlx::operations_built() - before);
+            return Ok(way);
         }
         lock(&self.pass.call.suspects).push(history.clone());
         if way != Way::Replayed {

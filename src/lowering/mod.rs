@@ -7,6 +7,7 @@ mod check;
 mod context;
 mod direct;
 mod reader;
+mod sequence;
 mod value;
 
 pub use cache::{CallerCache, CallerCaches, Growth};
@@ -14,6 +15,7 @@ pub use check::{Bounds, Check, Checks, Judge};
 pub use context::Context;
 pub use direct::Direct;
 pub use reader::{Body, HostIn, In, Parsed, Reader, Source, Usage};
+pub use sequence::Sequence;
 pub use value::Value;
 
 use crate::error::Result;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::CallerCache;
+use super::{CallerCache, Sequence};
 use crate::error::{Error, Result};
 use crate::ir::shape::Span;
 use crate::ir::{DType, Tensor};
@@ -18,7 +18,7 @@ pub enum Value {
     Device(Array),
     /// A tensor `[N, C, spatial...]` held as `[N, spatial..., C]`, the layout of MLX's convolutions.
     ChannelsLast(Array),
-    Sequence(Arc<[Value]>),
+    Sequence(Sequence),
     /// Only its shape and `Context::extend_cache` can be asked for.
     Caller(Arc<CallerCache>),
 }
@@ -77,12 +77,12 @@ impl Value {
     pub fn device_bytes(&self) -> usize {
         match self {
             Self::Device(array) | Self::ChannelsLast(array) => array.byte_size(),
-            Self::Sequence(items) => items.iter().map(Self::device_bytes).sum(),
+            Self::Sequence(items) => items.device_bytes(),
             Self::Host(_) | Self::Both(..) | Self::Caller(_) => 0,
         }
     }
 
-    pub fn items(&self) -> Result<&[Value]> {
+    pub fn items(&self) -> Result<&Sequence> {
         match self {
             Self::Sequence(items) => Ok(items),
             _ => Err(Error::Internal("a tensor was used as a sequence".into())),

@@ -78,18 +78,22 @@ pub fn budget() -> Result<Budget> {
     Ok(Budget { total: settings.total.load(Relaxed), reserve: settings.reserve.load(Relaxed) })
 }
 
+fn in_use() -> Result<usize> {
+    Ok(mlx::active_memory()? + mlx::graph_memory())
+}
+
 impl Budget {
     pub fn usable(self) -> usize {
         self.total.saturating_sub(self.reserve)
     }
 
     fn has_room_for(self, bytes: usize) -> Result<bool> {
-        Ok(mlx::active_memory()?.saturating_add(bytes) <= self.usable())
+        Ok(in_use()?.saturating_add(bytes) <= self.usable())
     }
 
     /// MLX reuses a spare buffer only for nearly the same size, so changing shapes would otherwise fill all memory.
     fn limit_spare_memory(self, about_to_be_used: usize) -> Result<()> {
-        let left = self.usable().saturating_sub(mlx::active_memory()?);
+        let left = self.usable().saturating_sub(in_use()?);
         let working: usize = account::all().iter().map(|it| it.working_peak()).sum();
         let useful = (SPARE_PER_WORKING_BYTE * working).max(LEAST_SPARE);
         mlx::limit_spare_memory(
@@ -179,7 +183,7 @@ fn make_room(asker: &Account, needed: usize, wanted: usize, what: &dyn Fn() -> S
         what(),
         budget.total,
         budget.reserve,
-        mlx::active_memory()?,
+        in_use()?,
         failure.map(|cause| format!(", and {cause}")).unwrap_or_default()
     );
     Ok(())

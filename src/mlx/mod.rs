@@ -43,7 +43,7 @@ pub use memory::{
     wait_for_device, with_peak,
 };
 pub use ops::{Combine, Convolution, Mask, Operand, QuantizedMatrix};
-pub use tally::{Tally, tallied};
-pub use tape::{Precomputed, Tape};
+pub use tally::{Tally, operations_built, tallied};
+pub use tape::{Precomputed, Tape, graph_memory};
 pub use thread::{Promise, require_own_process, run, run_next, run_waiting};
 pub use wait::Wait;

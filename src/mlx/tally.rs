@@ -13,6 +13,16 @@ pub struct Tally {
 
 thread_local! {
     static OPEN: Cell<Tally> = Cell::default();
+    static OPERATIONS: Cell<usize> = Cell::default();
+}
+
+pub(super) fn count_operation() {
+    OPERATIONS.set(OPERATIONS.get() + 1);
+}
+
+/// On this thread, ever.
+pub fn operations_built() -> usize {
+    OPERATIONS.get()
 }
 
 pub(super) fn count(change: impl FnOnce(&mut Tally)) {

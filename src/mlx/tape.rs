@@ -19,6 +19,7 @@ unsafe extern "C" {
         allowance: usize,
     ) -> c_int;
     fn ort_mlx_tape_replay(tape: *const c_void, arrays: *mut c_void) -> c_int;
+    fn ort_mlx_tape_graph_bytes(tape: *const c_void) -> usize;
     fn ort_mlx_tape_free(tape: *mut c_void);
 }
 
@@ -35,12 +36,21 @@ impl Precomputed {
     }
 }
 
+static ALL_GRAPH_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// What all tapes take of the host's memory, which MLX does not count.
+pub fn graph_memory() -> usize {
+    ALL_GRAPH_BYTES.load(Relaxed)
+}
+
 type Trace<'a> = dyn FnMut(Vec<Array>) -> Result<Vec<Array>> + 'a;
 
 pub struct Tape {
     raw: *mut c_void,
     inputs: usize,
+    /// Of its constants.
     bytes: usize,
+    graph_bytes: usize,
     group: Arc<Precomputed>,
 }
 
@@ -76,7 +86,14 @@ impl Tape {
             ort_mlx_tape_record(&mut raw, &mut bytes, placeholders.context()?, outputs.context()?, allowance)
         })?;
         group.0.fetch_add(bytes, Relaxed);
-        Ok(Self { raw, inputs: like.len(), bytes, group: group.clone() })
+        // SAFETY: the tape is live.
+        let graph_bytes = unsafe { ort_mlx_tape_graph_bytes(raw) };
+        ALL_GRAPH_BYTES.fetch_add(graph_bytes, Relaxed);
+        Ok(Self { raw, inputs: like.len(), bytes, graph_bytes, group: group.clone() })
+    }
+
+    pub fn graph_bytes(&self) -> usize {
+        self.graph_bytes
     }
 
     /// Returns the lazy outputs. The inputs must have the shapes and types that it was recorded for.
@@ -93,6 +110,7 @@ impl Tape {
 impl Drop for Tape {
     fn drop(&mut self) {
         self.group.0.fetch_sub(self.bytes, Relaxed);
+        ALL_GRAPH_BYTES.fetch_sub(self.graph_bytes, Relaxed);
         // SAFETY: this is its only owner, and all its arrays are evaluated or never will be.
         unsafe { ort_mlx_tape_free(self.raw) };
     }

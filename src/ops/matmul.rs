@@ -2,6 +2,7 @@
 
 use super::activation::Activation;
 use super::fold::pair;
+use super::integer_product::wrapping_product;
 use super::overflow::marked;
 use super::{Op, fused, microsoft, onnx};
 use crate::error::{Decline, Result, bail, ensure};
@@ -11,7 +12,7 @@ use crate::mlx::Array;
 
 pub const OPS: &[Op] = &[
     onnx("MatMul", 1..=13, matmul)
-        .limits("Integers are multiplied and summed elementwise, which is exact and slow."),
+        .limits("Integers are exact, and take 10 float products, or 36 for 64 bits."),
     onnx("Gemm", 7..=13, |node| gemm(node, None)).limits("Floats only."),
     onnx("Einsum", 12..=28, einsum).limits("Floats only."),
     onnx("Det", 11..=22, determinant).limits("Runs on MLX's CPU stream."),
@@ -22,13 +23,7 @@ pub const OPS: &[Op] = &[
 
 /// As NumPy's `matmul`, for integers too, which MLX has no kernel for.
 fn multiply(a: &Array, b: &Array) -> Result<Array> {
-    if a.dtype().is_float() {
-        return a.matmul(b);
-    }
-    let result = Array::product_shape(a.shape(), b.shape())?;
-    let (a, b) = (a.with_rank(2)?, if b.rank() == 1 { b.insert_axis(1)? } else { b.clone() });
-    let terms = a.insert_axis(a.rank())?.mul(b.insert_axis(b.rank() - 2)?)?;
-    terms.sum(&[terms.rank() - 2])?.reshape(&result)
+    if a.dtype().is_float() { a.matmul(b) } else { wrapping_product(a, b) }
 }
 
 fn matmul(node: &mut Reader) -> Result<Lowering, Decline> {

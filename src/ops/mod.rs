@@ -14,8 +14,10 @@ mod experts;
 mod filter;
 mod fold;
 mod functions;
+mod gates;
 mod gather;
 mod generate;
+mod integer_product;
 mod logic;
 mod loss;
 #[cfg(test)]
@@ -31,6 +33,7 @@ mod quantized;
 mod random;
 mod recurrent;
 mod reduce;
+mod regions;
 mod reshape;
 mod resize;
 mod rotary;
@@ -66,6 +69,7 @@ const FAMILIES: &[&[Op]] = &[
     experts::OPS,
     filter::OPS,
     functions::OPS,
+    gates::OPS,
     gather::OPS,
     generate::OPS,
     logic::OPS,
@@ -81,6 +85,7 @@ const FAMILIES: &[&[Op]] = &[
     random::OPS,
     recurrent::OPS,
     reduce::OPS,
+    regions::OPS,
     reshape::OPS,
     resize::OPS,
     rotary::OPS,

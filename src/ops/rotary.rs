@@ -2,7 +2,7 @@
 
 use super::attention::{merge_heads, split_heads};
 use super::{Op, fused, microsoft, onnx};
-use crate::error::{Decline, Result, ensure};
+use crate::error::{Decline, Result, bail, ensure};
 use crate::ir::{DType, Types, shape};
 use crate::kernels::{Rotation, TURN};
 use crate::lowering::{Bounds, Context, In, Lowering, Reader};
@@ -11,6 +11,7 @@ use crate::mlx::{Array, guard};
 pub const OPS: &[Op] = &[
     onnx("RotaryEmbedding", 23..=23, standard),
     microsoft("RotaryEmbedding", contributed),
+    microsoft("MRotaryEmbedding", multimodal),
     fused("SpelledRotary", spelled),
 ];
 
@@ -41,14 +42,21 @@ impl Rotary {
 
     /// `positions` is `[B or 1, S]`. Without it, the tables already have a row for each token.
     fn apply(&self, cx: &mut Context, positions: Option<Array>) -> Result<Array> {
-        let (x, mut cos, mut sin) = (cx.array(self.x)?, cx.array(self.cos)?, cx.array(self.sin)?);
-        if let Some(positions) = positions {
-            let [rows, _] = shape::dims(cos.shape(), "the cosines")?;
-            shape::expect(sin.shape(), cos.shape(), "the sines")?;
-            let positions =
-                cx.clamped(&positions, Bounds { least: 0, greatest: rows - 1, what: "position" })?;
-            (cos, sin) = (cos.take(&positions, 0)?, sin.take(&positions, 0)?);
-        }
+        let (cos, sin) = (cx.array(self.cos)?, cx.array(self.sin)?);
+        let Some(positions) = positions else { return self.turn(cx, cos, sin) };
+        let positions = self.rows_of_tables(cx, &positions)?;
+        self.turn(cx, cos.take(&positions, 0)?, sin.take(&positions, 0)?)
+    }
+
+    fn rows_of_tables(&self, cx: &mut Context, positions: &Array) -> Result<Array> {
+        let [rows, _] = shape::dims(&cx.shape(self.cos), "the cosines")?;
+        shape::expect(&cx.shape(self.sin), &cx.shape(self.cos), "the sines")?;
+        cx.clamped(positions, Bounds { least: 0, greatest: rows - 1, what: "position" })
+    }
+
+    /// With a row of each table for each token.
+    fn turn(&self, cx: &Context, mut cos: Array, mut sin: Array) -> Result<Array> {
+        let x = cx.array(self.x)?;
         let [_, _, mut pairs] = shape::dims(cos.shape(), "the cosines of the tokens")?;
         if self.rotated > 0 {
             pairs = self.rotated / 2;
@@ -81,6 +89,47 @@ fn contributed(node: &mut Reader) -> Result<Lowering, Decline> {
             positions = Array::iota(dims[dims.len() - 2], DType::I64)?.add(positions.reshape(&[1, 1])?)?;
         }
         rotary.apply(cx, Some(positions))
+    }))
+}
+
+/// A token has a position in time, height and width, and each pair of a head follows one of the three.
+fn multimodal(node: &mut Reader) -> Result<Lowering, Decline> {
+    node.only("is_packed_batching", 0)?;
+    let (rotary, positions) = (Rotary::read(node, 2)?, node.input(1, Types::INDEX)?);
+    let (sections, layout): (Vec<i64>, i64) =
+        (node.required("mrope_section")?, node.attr_or("mrope_layout", 0)?);
+    let scale = node.attr_or("scale", 1.0)?;
+    ensure!((0..=1).contains(&layout), "mrope_layout is {layout}, supported: 0 and 1");
+    let sizes = sections[..]
+        .try_into()
+        .ok()
+        .filter(|it: &[i64; 3]| it.iter().all(|size| (0..1 << 20).contains(size)));
+    let Some([time, height, width]) = sizes else {
+        bail!("mrope_section is {sections:?}, expected 3 counts of pairs")
+    };
+    let followed = move |pair: i64| match layout {
+        0 => i64::from(pair >= time) + i64::from(pair >= time + height),
+        _ if pair / 3 < [0, height, width][pair as usize % 3] => pair % 3,
+        _ => 0,
+    };
+    Ok(Lowering::new(move |cx| {
+        let ([_, batch, length], pairs) =
+            (shape::dims(&cx.shape(positions), "position_ids")?, time + height + width);
+        shape::expect(&cx.shape(positions), &[3, batch, length], "position_ids")?;
+        let rows = rotary.rows_of_tables(cx, &cx.array(positions)?)?;
+        let turned = if rotary.rotated > 0 { rotary.rotated / 2 } else { cx.shape(rotary.cos)[1] };
+        ensure!(pairs == turned, "mrope_section is {sections:?}, expected a sum of {turned}");
+        let followed = Array::vector(DType::I32, (0..pairs).map(followed))?;
+        let rows = rows.as_matrix(1)?.transposed()?.take(&followed, 1)?;
+        let [cos, sin] = [rotary.cos, rotary.sin].map(|table| {
+            let table = cx
+                .array(table)?
+                .narrow(1, 0, pairs)?
+                .take_along(&rows, 0)?
+                .reshape(&[batch, length, pairs])?;
+            if scale == 1.0 { Ok(table) } else { table.mul(scale) }
+        });
+        rotary.turn(cx, cos?, sin?)
     }))
 }
 

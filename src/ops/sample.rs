@@ -77,6 +77,10 @@ impl Image {
         Ok(Self { pixels: x.as_matrix(x.rank() - 1)?, dims, which })
     }
 
+    pub fn with_sources(&self, which: Array) -> Self {
+        Self { pixels: self.pixels.clone(), dims: self.dims.clone(), which }
+    }
+
     /// The weighted pixel `[..., C]` for each choice of one tap on each axis. Indices stop at the border.
     pub fn terms(&self, taps: &[Vec<Tap>]) -> Result<Vec<Array>> {
         let mut choices =

@@ -45,7 +45,7 @@ fn at(node: &mut Reader) -> Result<Lowering, Decline> {
     let (sequence, given) = (node.any_input(0)?, node.host_input(1)?);
     Ok(Lowering::new(move |cx| {
         let items = cx.value(sequence).items()?;
-        Ok(items[position(cx, Some(given), items.len(), items.len() as i64 - 1)?].clone())
+        Ok(items.at(position(cx, Some(given), items.len(), items.len() as i64 - 1)?).clone())
     }))
 }
 
@@ -53,18 +53,17 @@ fn insert(node: &mut Reader) -> Result<Lowering, Decline> {
     let (sequence, item, given) =
         (node.any_input(0)?, node.input(1, Types::ANY)?, node.optional_host_input(2)?);
     Ok(Lowering::new(move |cx| {
-        let mut items = cx.value(sequence).items()?.to_vec();
-        items.insert(position(cx, given, items.len(), items.len() as i64)?, cx.value(item).clone());
-        Ok(items)
+        let items = cx.value(sequence).items()?;
+        let position = position(cx, given, items.len(), items.len() as i64)?;
+        Ok(Value::Sequence(items.spliced(position, 0, Some(cx.value(item).clone()))))
     }))
 }
 
 fn erase(node: &mut Reader) -> Result<Lowering, Decline> {
     let (sequence, given) = (node.any_input(0)?, node.optional_host_input(1)?);
     Ok(Lowering::new(move |cx| {
-        let mut items = cx.value(sequence).items()?.to_vec();
-        items.remove(position(cx, given, items.len(), items.len() as i64 - 1)?);
-        Ok(items)
+        let items = cx.value(sequence).items()?;
+        Ok(Value::Sequence(items.spliced(position(cx, given, items.len(), items.len() as i64 - 1)?, 1, None)))
     }))
 }
 

@@ -1,7 +1,7 @@
 //! Works out each value's class: constant, computed on the host, fed by the caller, or on the device.
 
 use super::{SlotInfo, Step};
-use crate::ir::{Constant, Graph, ValueInfo};
+use crate::ir::{Constant, Graph, ValueInfo, ValueType};
 use crate::lowering::{Action, Usage};
 
 /// Splits the steps into those that run once while loading and those that run each time.
@@ -74,6 +74,21 @@ pub fn trace_origins(graph: &Graph, slot_count: usize, steps: &mut [Step]) {
         step.origins = step.reads().map(|slot| origins[slot]).collect();
         if step.lowering.properties.rearranges {
             step.results().for_each(|slot| origins[slot] = step.origins[0]);
+        }
+    }
+}
+
+/// A sequence that enters or leaves a body may have another length each time, and a signature would list all its items.
+pub fn mark_steps_on_given_sequences(graph: &Graph, slot_count: usize, steps: &mut [Step]) {
+    let is_sequence =
+        |slot: &usize| graph.values.get(*slot).is_some_and(|it| matches!(it.ty, ValueType::Sequence(_)));
+    let mut is_given = vec![false; slot_count];
+    graph.inputs.iter().copied().filter(is_sequence).for_each(|slot| is_given[slot] = true);
+    for step in steps {
+        let reads_one = step.reads().any(|slot| is_given[slot]);
+        step.direct |= reads_one;
+        if reads_one || !step.bodies.is_empty() {
+            step.results().filter(is_sequence).for_each(|slot| is_given[slot] = true);
         }
     }
 }

@@ -63,7 +63,7 @@ pub struct Step {
     pub origins: Vec<Option<usize>>,
     /// Its results are needed on the host, and its operands will be there.
     pub must_fold: bool,
-    /// It follows the length of a decoder's cache, so it is built anew on each run.
+    /// It follows the length of a decoder's cache or of a loop's sequence, so it is built anew on each run.
     pub direct: bool,
     /// It works on something as long as that cache, such as a mask, which other layers may do alike.
     pub may_repeat: bool,
@@ -109,6 +109,7 @@ impl Plan {
         classes::mark_host_values(graph, &mut slots, &mut steps);
         classes::mark_provisional_values(graph, &mut slots, &steps);
         decoding::mark_direct_steps(graph, &slots, &mut steps);
+        classes::mark_steps_on_given_sequences(graph, slots.len(), &mut steps);
         if fed_by_caller {
             decoding::mark_caller_caches(graph, &mut slots, &steps);
             classes::trace_origins(graph, slots.len(), &mut steps);

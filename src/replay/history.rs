@@ -12,6 +12,10 @@ use crate::mlx::Tape;
 /// A tape holds no activations, but it does hold a node for each operation. So a plan keeps as many
 /// signatures as make about this many steps.
 const KEPT_STEPS: usize = 1 << 17;
+/// An unrolled layer makes many operations of one step, so the tapes' real size has a limit too.
+const KEPT_BYTES: usize = 64 << 20;
+/// The time that MLX takes to compile a graph grows with the square of its operations.
+const MOST_OPERATIONS: usize = 1 << 16;
 const FEWEST_SIGNATURES: usize = 32;
 const MOST_SIGNATURES: usize = 1024;
 /// Once this many signatures have come back after others, new ones are expected to.
@@ -41,8 +45,17 @@ enum Entry {
     /// With how often it was replayed.
     Recorded(Tape, Traced, usize),
     Compiled(Tape, Traced),
-    /// Its tape failed where the plain graph worked.
+    /// It is too large, or its tape failed where the plain graph worked.
     NeverCompile,
+}
+
+impl Entry {
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Recorded(tape, ..) | Self::Compiled(tape, _) => tape.graph_bytes(),
+            Self::Seen | Self::NeverCompile => 0,
+        }
+    }
 }
 
 pub struct History(Mutex<Known>);
@@ -51,6 +64,8 @@ pub struct Known {
     entries: LruCache<Signature, Entry>,
     /// How many came a second time with others in between.
     returns: usize,
+    /// Tapes have been dropped for their size.
+    is_full: bool,
 }
 
 impl History {
@@ -59,7 +74,7 @@ impl History {
         let capacity = (KEPT_STEPS / plan_steps.max(1)).clamp(FEWEST_SIGNATURES, MOST_SIGNATURES);
         let mut entries = LruCache::unbounded();
         entries.resize(NonZeroUsize::new(capacity).expect("a positive capacity"));
-        Self(Mutex::new(Known { entries, returns: 0 }))
+        Self(Mutex::new(Known { entries, returns: 0, is_full: false }))
     }
 
     /// Only the MLX thread locks, so this never waits.
@@ -70,7 +85,7 @@ impl History {
     pub fn clear(&self) {
         let mut known = self.lock();
         known.entries.clear();
-        known.returns = 0;
+        (known.returns, known.is_full) = (0, false);
     }
 
     pub fn never_compile_latest(&self) {
@@ -86,8 +101,9 @@ impl Known {
         let is_due =
             always_compiles || self.entries.iter().next().is_some_and(|latest| latest.0 == signature);
         let Some(entry) = self.entries.get_mut(signature) else {
-            let expects_repeats =
-                self.returns >= TELLING_RETURNS && self.entries.len() < self.entries.cap().get();
+            let expects_repeats = self.returns >= TELLING_RETURNS
+                && !self.is_full
+                && self.entries.len() < self.entries.cap().get();
             self.entries.put(signature.clone(), Entry::Seen);
             return match (is_due, expects_repeats) {
                 (true, _) => Way::Compiled,
@@ -100,7 +116,7 @@ impl Known {
             Entry::NeverCompile => Way::Built,
             _ if is_due => Way::Compiled,
             // A decoder's lengths come round again in its next generation, which is no reason to keep each.
-            Entry::Seen if in_decoder => Way::Built,
+            Entry::Seen if in_decoder || self.is_full => Way::Built,
             Entry::Seen => {
                 self.returns += 1;
                 Way::Recorded
@@ -126,5 +142,19 @@ impl Known {
             _ => Entry::Compiled(tape, traced),
         };
         self.entries.put(signature, entry);
+        let mut bytes: usize = self.entries.iter().map(|it| it.1.bytes()).sum();
+        for (_, older) in self.entries.iter_mut().skip(1).rev() {
+            if bytes > KEPT_BYTES && older.bytes() > 0 {
+                bytes -= std::mem::replace(older, Entry::Seen).bytes();
+                self.is_full = true;
+            }
+        }
+    }
+
+    /// For the latest signature, whose graph was built directly.
+    pub fn note_size(&mut self, operations: usize) {
+        if let Some((_, entry)) = self.entries.iter_mut().next().filter(|_| operations > MOST_OPERATIONS) {
+            *entry = Entry::NeverCompile;
+        }
     }
 }

@@ -144,3 +144,23 @@ def rotary(g):
         Node("RotaryEmbedding", x, *own, **common),
         Node("ms.RotaryEmbedding", x, g.pick(positions, i64([g.free(0, 7)])), *tables, **common),
     )
+
+
+@generator()
+def multimodal_rotary(g):
+    (batch, length, _), heads, head, dtype = lengths(g), g.int(1, 3), g.pick(8, 16, 24), g.pick("f4", "f2")
+    x = g.tensor(g.pick([batch, heads, length, head], [batch, length, heads * head]), dtype)
+    pairs = (rotated := g.pick(0, 6)) // 2 or head // 2
+    first, second = sorted(g.ints(2, 0, pairs))
+    return Node(
+        "ms.MRotaryEmbedding",
+        x,
+        g.tensor([3, batch, length], "i8", 0, 19),
+        *(g.weight([20, pairs], dtype) for _ in range(2)),
+        num_heads=heads,
+        interleaved=g.flag(),
+        rotary_embedding_dim=rotated,
+        mrope_section=[first, second - first, pairs - second],
+        mrope_layout=g.flag(),
+        scale=g.pick(1.0, 0.7),
+    )

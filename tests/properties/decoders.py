@@ -166,6 +166,34 @@ def linear_attention(g):
 
 
 @generator()
+def linear_attention_gate(g):
+    shape, dtype, has_rate = [*g.shape(2), g.int(1, 4)], g.pick("f4", "f2"), g.flag()
+    a, b = (g.tensor(shape, dtype, -30, 30) for _ in range(2))
+    vectors = [g.weight(shape[2:]) for _ in range(2)]
+    return Node("ms.LinearAttentionGate", a, *vectors, b if has_rate else None, outputs=1 + has_rate)
+
+
+@generator()
+def gated_norm(g):
+    group, dtype = g.int(1, 8), g.pick("f4", "f2")
+    shape = [*g.shape(g.int(0, 2)), group * g.int(1, 3)]
+    return Node(
+        "ms.GatedRMSNorm",
+        g.tensor(shape, dtype),
+        g.weight([group], dtype),
+        g.tensor(shape, dtype),
+        activation=g.pick(None, "silu", "swish", "sigmoid"),
+        epsilon=maybe(g, 0.1),
+    )
+
+
+@generator()
+def gated_add(g):
+    shape, dtype = g.shape(g.int(1, 3)), g.pick("f4", "f2")
+    return Node("ms.GatedAdd", *(g.tensor(it, dtype) for it in (shape, shape, [*shape[:-1], 1])))
+
+
+@generator()
 def mixture_of_experts(g):
     experts, hidden, inner, activation = (
         g.int(2, 5),

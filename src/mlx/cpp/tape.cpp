@@ -102,6 +102,17 @@ class Tape {
   // Of the constants that it computed.
   size_t bytes() const { return bytes_; }
 
+  // Of its own lists and primitives, in the host's memory.
+  size_t graph_bytes() const {
+    constexpr size_t kPrimitive = 96, kAllocation = 16;
+    size_t bytes = steps_.capacity() * sizeof(Step);
+    for (const Step& step : steps_) {
+      bytes += kPrimitive + 4 * kAllocation + step.inputs.capacity() * sizeof(uint32_t) +
+               step.shapes.capacity() * (sizeof(mlx::core::Shape) + sizeof(mlx::core::Dtype));
+    }
+    return bytes + constants_.size() * (sizeof(Step) + kPrimitive + 4 * kAllocation);
+  }
+
   Arrays replay(const Arrays& inputs) const {
     Arrays values;
     values.reserve(values_);
@@ -184,6 +195,8 @@ extern "C" int ort_mlx_tape_record(Tape** tape, size_t* bytes, const Arrays* pla
 extern "C" int ort_mlx_tape_replay(const Tape* tape, Arrays* arrays) noexcept {
   return guarded([&] { *arrays = tape->replay(*arrays); });
 }
+
+extern "C" size_t ort_mlx_tape_graph_bytes(const Tape* tape) noexcept { return tape->graph_bytes(); }
 
 extern "C" void ort_mlx_tape_free(Tape* tape) noexcept { delete tape; }
 

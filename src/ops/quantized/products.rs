@@ -1,7 +1,4 @@
 //! Matrix products and convolutions of 8-bit integers.
-//!
-//! MLX multiplies only floats. float32 holds any sum of 256 products of centred bytes exactly, so longer
-//! sums are taken in pieces of that length and added as int32.
 
 use super::linear::{BYTES, centred, fit_to_bytes, to_integers};
 use crate::error::{Decline, Result, ensure};
@@ -10,27 +7,7 @@ use crate::ir::{Types, shape};
 use crate::lowering::{Context, In, Lowering, Reader, Value};
 use crate::mlx::Array;
 use crate::ops::conv::{Conv, filters_channels_last};
-
-const EXACT_TERMS: i64 = 256;
-
-/// Adds up `piece(start, count)` over `length` in pieces of at most `most`.
-fn in_pieces(length: i64, most: i64, piece: impl Fn(i64, i64) -> Result<Array>) -> Result<Array> {
-    let integers = |start: i64| piece(start, most.min(length - start));
-    (most..length).step_by(most as usize).try_fold(integers(0)?, |sum, start| sum.add(integers(start)?))
-}
-
-fn exact(sums: &Array) -> Result<Array> {
-    sums.round()?.cast(I32)
-}
-
-/// Of centred float32 factors.
-fn exact_product(a: &Array, b: &Array) -> Result<Array> {
-    Array::product_shape(a.shape(), b.shape())?;
-    let (a_axis, b_axis) = (a.rank() - 1, b.rank().saturating_sub(2));
-    in_pieces(a.shape()[a_axis], EXACT_TERMS, |start, count| {
-        exact(&a.narrow(a_axis, start, count)?.matmul(&b.narrow(b_axis, start, count)?)?)
-    })
-}
+use crate::ops::integer_product::{EXACT_TERMS, exact, exact_product, in_pieces};
 
 /// A parameter of the left factor: one value, or one for each row.
 fn per_row(parameter: Array) -> Result<Array> {
