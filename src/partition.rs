@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::error::Decline;
-use crate::ir::{DType, Graph, ValueType};
+use crate::ir::{DType, Graph, Node, ValueType};
 use crate::ops;
 use crate::options::Options;
 
@@ -30,13 +30,19 @@ pub struct Partitioner<'a> {
     pub options: &'a Options,
     /// Whether ONNX Runtime passes a fused control-flow node the outer values that its bodies read.
     pub can_own_bodies: bool,
+    /// Whether our nodes' outputs come from our own allocator.
+    pub has_allocator: bool,
 }
 
 impl Partitioner<'_> {
-    pub fn place(&self, graph: &Graph, taken: &[bool]) -> Placement {
+    /// For a body, `parent` is the node that ONNX Runtime runs it for.
+    pub fn place(&self, graph: &Graph, taken: &[bool], parent: Option<&Node>) -> Placement {
         let mut verdicts: Vec<_> = (0..graph.nodes.len())
             .map(|at| if taken[at] { Verdict::Taken } else { self.judge(graph, at) })
             .collect();
+        if let Some(parent) = parent.filter(|_| self.has_allocator) {
+            decline_lost_outputs(graph, parent, &mut verdicts);
+        }
         let mut partitions = group(graph, &verdicts);
         while decline_crossing_sequences(graph, &partitions, &mut verdicts) {
             partitions = group(graph, &verdicts);
@@ -98,6 +104,21 @@ fn group(graph: &Graph, verdicts: &[Verdict]) -> Vec<Vec<usize>> {
         node.results().for_each(|value| earliest[value] = made);
     }
     levels
+}
+
+/// ONNX Runtime's `If` and `Scan` allocate an output of unknown shape late. If the body's comes from another
+/// allocator they count on a copy, which is never made between two kinds of host memory.
+fn decline_lost_outputs(body: &Graph, parent: &Node, verdicts: &mut [Verdict]) {
+    let is_late =
+        |value: usize| parent.is("Scan") || (parent.is("If") && body.values[value].fixed_shape().is_none());
+    for (node, verdict) in body.nodes.iter().zip(verdicts) {
+        if matches!(verdict, Verdict::Claimed { .. })
+            && node.results().any(|it| body.outputs.contains(&it) && is_late(it))
+        {
+            let reason = format!("the {} around it runs on the CPU, and would lose its output", parent.op);
+            *verdict = Verdict::Declined(Decline(reason));
+        }
+    }
 }
 
 /// ONNX Runtime can pass a partition only tensors. Returns whether any node was declined for that.

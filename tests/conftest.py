@@ -36,7 +36,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     for marker in ("full", "host_kernels", "in_place"):
         if not config.getoption(marker):
-            items[:] = [item for item in items if marker not in item.keywords]
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 def pytest_terminal_summary(terminalreporter):

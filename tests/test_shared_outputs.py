@@ -18,7 +18,12 @@ SIZE = 4 * ROWS * WIDTH
 SHARES = RUNTIME >= (1, 28)
 needs_allocator = pytest.mark.skipif(not SHARES, reason="needs ONNX Runtime 1.28")
 WEIGHTS = {"w": normal(WIDTH, WIDTH, std=0.1), "table": normal(ROWS, WIDTH), "yes": np.array(True)}
-WEIGHTS |= {"zero": np.int64([0]), "half": np.int64([ROWS]), "same": np.int64([-1, WIDTH])}
+WEIGHTS |= {
+    "zero": np.int64([0]),
+    "half": np.int64([ROWS]),
+    "same": np.int64([-1, WIDTH]),
+    "two": np.int64(2),
+}
 
 
 def model(body="y = MatMul(x, w)", outputs="y", inputs=f"float[R,{WIDTH}] x"):
@@ -155,6 +160,33 @@ def test_values_pass_between_partitions_and_the_cpu_provider():
         feed = {"x": normal(ROWS, WIDTH)}
         assert_same(ours.run(None, feed), theirs.run(None, feed))
     assert held() == 0
+
+
+ON_THE_CPU = {
+    "If": """u = MatMul(x, w)
+        z = If(go) <then_branch = a () => (MATRIX p) { r = Relu(u) h = MatMul(r, w) p = MatMul(h, w) },
+            else_branch = b () => (MATRIX q) { k = MatMul(u, w) q = Relu(k) }>""",
+    "Scan": """all = Unsqueeze(x, zero)
+        last, each = Scan(x, all) <num_scan_inputs = 1, body = a (MATRIX u, MATRIX v) => (MATRIX p, MATRIX q)
+            { r = Relu(u) h = MatMul(r, w) p = MatMul(h, w) q = MatMul(v, w) }>
+        z = Add(last, each)""",
+    "Loop": """z = Loop(two, yes, x) <body = a (int64 i, bool c, MATRIX u) => (bool d, MATRIX p)
+        { d = Identity(c) r = Relu(u) p = MatMul(r, w) }>""",
+}
+
+
+@pytest.mark.parametrize("op", ON_THE_CPU)
+@pytest.mark.parametrize("rows", ["R", ROWS])
+@pytest.mark.parametrize("end", ["y = MatMul(z, w)", "y = Relu(z)"])
+def test_control_flow_on_the_cpu_gets_what_its_bodies_computed(op, rows, end):
+    matrix = f"float[{rows},{WIDTH}]"
+    nested = model(f"{ON_THE_CPU[op].replace('MATRIX', matrix)} {end}", "y, z", f"{matrix} x, bool go")
+    ours, theirs = with_fallback(nested, cpu_nodes="Relu"), on_cpu(nested)
+    partitions, left = placement(ours)
+    assert op in left and any("MatMul" in it for it in partitions)
+    for go in True, False, True:
+        feed = {"x": normal(ROWS, WIDTH), "go": np.array(go)}
+        assert_same(ours.run(None, feed), theirs.run(None, feed))
 
 
 @needs_allocator

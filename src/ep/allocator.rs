@@ -23,7 +23,8 @@ impl Allocator {
     /// It is never freed, since a tensor may outlive the provider's registration.
     pub fn new(api: Api) -> Result<&'static Self> {
         let (host, memory) = (sys::OrtMemoryInfoDeviceType_CPU, sys::OrtDeviceMemoryType_DEFAULT);
-        let (name, kind, mut info) = (c"MLX".as_ptr(), sys::OrtDeviceAllocator, null_mut());
+        // Some language bindings tell host memory by this name.
+        let (name, kind, mut info) = (c"Cpu".as_ptr(), sys::OrtDeviceAllocator, null_mut());
         // With an alignment of our own, ONNX Runtime would copy each input to meet it.
         // SAFETY: the name is a static C string, and `info` is writable.
         unsafe {

@@ -60,18 +60,20 @@ impl Session {
     pub fn claim<'a>(&self, offered: GraphRef<'a>) -> Result<Vec<Vec<NodeRef<'a>>>> {
         let name = offered.model_name()?;
         self.name.get_or_init(|| name);
-        let partitioner =
-            Partitioner { options: &self.options, can_own_bodies: self.runtime >= Version::PASSES_CAPTURES };
+        let partitioner = Partitioner {
+            options: &self.options,
+            can_own_bodies: self.runtime >= Version::PASSES_CAPTURES,
+            has_allocator: self.runtime >= Version::KEEPS_ALLOCATORS,
+        };
+        let parent = if partitioner.can_own_bodies { offered.copy_parent()? } else { None };
         // Bodies are offered before their node, and what we claim in them comes back opaque.
-        if partitioner.can_own_bodies
-            && offered.copy_parent()?.is_some_and(|parent| partitioner.takes(&parent, 0))
-        {
+        if parent.as_ref().is_some_and(|parent| partitioner.takes(parent, 0)) {
             return Ok(Vec::new());
         }
         let GraphCopy { graph, nodes, .. } = offered.copy()?;
         loading::survey(&graph);
         let taken = nodes.iter().map(|node| node.is_taken()).collect::<Result<Vec<_>>>()?;
-        let placement = partitioner.place(&graph, &taken);
+        let placement = partitioner.place(&graph, &taken, parent.as_ref().map(|it| &it.nodes[0]));
         let (claimed, open) =
             (placement.partitions.iter().flatten().count(), taken.iter().filter(|&taken| !taken).count());
         if open > 0 {
