@@ -1,6 +1,6 @@
 import ml_dtypes
 import numpy as np
-from harness import Const, Node
+from harness import RUNTIME, Const, Node
 
 from .draw import generator
 
@@ -182,7 +182,7 @@ def gated_norm(g):
         g.tensor(shape, dtype),
         g.weight([group], dtype),
         g.tensor(shape, dtype),
-        activation=g.pick(None, "silu", "swish", "sigmoid"),
+        activation=g.pick(None, "silu", "swish", "sigmoid") if RUNTIME >= (1, 32) else None,
         epsilon=maybe(g, 0.1),
     )
 
