@@ -3,7 +3,7 @@
 import numpy as np
 import ort_mlx
 import pytest
-from harness import RUNTIME, assert_same, check, normal, on_cpu, on_mlx, parse
+from harness import RUNTIME, assert_same, check, check_error, normal, on_cpu, on_mlx, parse
 from ort_mlx.cli import report
 
 MIB = 1 << 20
@@ -147,3 +147,30 @@ def test_graphs_count_toward_the_budget():
         assert ways_of(idle, [700]) == ["built"]
     finally:
         ort_mlx.set_memory_budget()
+
+
+TURN = "at = Cast <to = 7> (a) row = Gather(table, at) b = Add(a, step)"
+COUNTED = {
+    "passed on": f"""y, rows = Loop(n, "", x) <body = t (int64 i, bool c, float[1] a)
+        => (bool d, float[1] b, float[1] row) {{ d = Identity(c) {TURN} }}>""",
+    "constant": f"""y, rows = Loop(n, yes, x) <body = t (int64 i, bool c, float[1] a)
+        => (bool d, float[1] b, float[1] row) {{ d = Identity(yes) {TURN} }}>""",
+    "scan": f"""s = Unsqueeze(n, zero) steps = Expand(one, s)
+        y, rows = Scan(x, steps) <num_scan_inputs = 1, body = t (float[1] a, float each)
+        => (float[1] b, float[1] row) {{ {TURN.replace("step", "each")} }}>""",
+}
+
+
+@pytest.mark.skipif(RUNTIME < (1, 27), reason="the loop is ONNX Runtime's")
+@pytest.mark.parametrize("loop", COUNTED.values(), ids=COUNTED)
+def test_a_counted_loop_seldom_waits_and_still_makes_its_checks(loop):
+    constants = {"step": np.float32([1]), "one": np.float32([1]), "yes": True, "zero": np.int64([0])}
+    model = parse(f"g (int64 n, float[1] x) => (y, rows) {{ {loop} }}", table=normal(300), **constants)
+    ours, feed = on_mlx(model, device="cpu"), {"n": np.array(300), "x": np.float32([0])}
+    with report.collecting(count=True) as events:
+        got = ours.run(None, feed)
+    assert_same(got, on_cpu(model).run(None, feed))
+    assert len(report.of_kind(events, "wait")) < 10
+    for turns in 301, 1000:
+        check_error(ours, feed | {"n": np.array(turns)}, "Gather", "expected")
+    assert_same(ours.run(None, feed), got)

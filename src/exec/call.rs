@@ -49,6 +49,8 @@ pub enum Ending {
     Lazy,
     /// As `Lazy`, but the device may begin while the graph is built.
     Begun,
+    /// The device has all of the work, and nobody has waited for it.
+    Started,
     /// The results are computed and checked.
     Finished,
 }

@@ -1,12 +1,18 @@
 //! Runs a control-flow step, which calls its bodies as programs of their own.
 
+use std::cell::Cell;
+
 use super::call::{Ending, Pass, read};
 use super::trace::check_results;
 use super::{Program, missing};
 use crate::error::{Result, ensure};
 use crate::ir::Tensor;
 use crate::lowering::{Action, Body, Checks, Context, Runner, Value};
+use crate::memory::lock;
 use crate::mlx::{self, Array, Device};
+
+/// A loop that needs no result on the host waits this often, which bounds what is queued and left unchecked.
+const TURNS_BETWEEN_WAITS: usize = 64;
 
 struct Bodies<'a> {
     programs: &'a [Program],
@@ -14,6 +20,7 @@ struct Bodies<'a> {
     captures: &'a [Value],
     device: Device,
     ending: Ending,
+    turns: Cell<usize>,
 }
 
 impl Program {
@@ -46,11 +53,21 @@ impl Program {
             checks: &mut Checks::default(),
         };
         // A loop's graph would grow with each turn.
-        let ending = if step.lowering.properties.forwards { ending } else { Ending::Finished };
-        let bodies =
-            Bodies { programs: &self.bodies[index], pass, captures, device: self.settings.device, ending };
+        let ending = if step.lowering.properties.forwards { ending } else { Ending::Started };
+        let bodies = Bodies {
+            programs: &self.bodies[index],
+            pass,
+            captures,
+            device: self.settings.device,
+            ending,
+            turns: 0.into(),
+        };
         let results = control(&context, &bodies)
             .and_then(|results| check_results(step, &self.plan.slots, &results).map(|()| results));
+        if results.is_err() {
+            // What was started may be reading the caller's memory.
+            drop(mlx::run(self.settings.device, mlx::wait_for_device));
+        }
         let results = results.map_err(|error| error.at(&step.label))?;
         let result = |&slot: &usize| {
             let position = step.outputs.iter().position(|&output| output == Some(slot));
@@ -61,7 +78,7 @@ impl Program {
 }
 
 impl Runner for Bodies<'_> {
-    fn call(&self, body: Body, mut arguments: Vec<Value>) -> Result<Vec<Value>> {
+    fn call(&self, body: Body, mut arguments: Vec<Value>, will_read: bool) -> Result<Vec<Value>> {
         (self.pass.call.may_go_on)()?;
         let program = &self.programs[body.0];
         arguments.extend_from_slice(self.captures);
@@ -69,7 +86,9 @@ impl Runner for Bodies<'_> {
             arguments.len() == program.plan.inputs.len(),
             "the body does not take as many inputs as it is given"
         );
-        program.call(self.pass, arguments, self.ending)
+        self.turns.set(self.turns.get() + 1);
+        let waits = will_read || self.turns.get().is_multiple_of(TURNS_BETWEEN_WAITS);
+        program.call(self.pass, arguments, if waits { Ending::Finished } else { self.ending })
     }
 
     fn read(&self, value: &Value) -> Result<Tensor> {
@@ -77,9 +96,11 @@ impl Runner for Bodies<'_> {
     }
 
     fn compute(&self, build: &(dyn Fn() -> Result<Vec<Array>> + Sync)) -> Result<Vec<Value>> {
+        let pending = &self.pass.call.pending;
         mlx::run(self.device, || {
             let arrays = build()?;
-            mlx::evaluate(&arrays)?;
+            mlx::start(&arrays)?;
+            arrays.iter().for_each(|array| lock(pending).compute(array));
             Ok(arrays.into_iter().map(Value::from).collect())
         })
     }

@@ -86,8 +86,10 @@ impl Program {
         let results = mlx::run_waiting(self.settings.device, wait, || {
             let results = mlx::with_peak(|| {
                 let outputs = run.build(inputs.clone(), ending)?;
-                if ending == Ending::Finished {
-                    pass.call.finish_pending()?;
+                match ending {
+                    Ending::Lazy | Ending::Begun => {}
+                    Ending::Started => lock(&pass.call.pending).start()?,
+                    Ending::Finished => pass.call.finish_pending()?,
                 }
                 Ok(outputs)
             });

@@ -63,10 +63,10 @@ pub struct Properties {
 
 /// What a control-flow op can ask of the executor.
 pub trait Runner {
-    /// The body's captures are added to `arguments`.
-    fn call(&self, body: Body, arguments: Vec<Value>) -> Result<Vec<Value>>;
+    /// The body's captures are added to `arguments`. Only with `will_read` may a result be read.
+    fn call(&self, body: Body, arguments: Vec<Value>, will_read: bool) -> Result<Vec<Value>>;
     fn read(&self, value: &Value) -> Result<Tensor>;
-    /// Builds arrays on the MLX thread and evaluates them.
+    /// Builds arrays on the MLX thread and starts them.
     fn compute(&self, build: &(dyn Fn() -> Result<Vec<Array>> + Sync)) -> Result<Vec<Value>>;
 }
 

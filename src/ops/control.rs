@@ -2,7 +2,7 @@
 
 use super::{Op, onnx};
 use crate::error::{Decline, Result, ensure};
-use crate::ir::{DType, Graph, Tensor, Types, shape};
+use crate::ir::{DType, Graph, Tensor, Types, ValueId, shape};
 use crate::lowering::{In, Lowering, Reader, Runner, Value};
 use crate::mlx::Array;
 
@@ -20,7 +20,7 @@ fn branch(node: &mut Reader) -> Result<Lowering, Decline> {
         (node.host_input(0)?, node.body("then_branch")?.0, node.body("else_branch")?.0);
     node.makes_outputs(node.output_count());
     Ok(Lowering::control(move |cx, runner| {
-        runner.call(if cx.number(condition)?.is_true() { then } else { otherwise }, Vec::new())
+        runner.call(if cx.number(condition)?.is_true() { then } else { otherwise }, Vec::new(), false)
     })
     .forwards())
 }
@@ -82,6 +82,17 @@ fn collect(results: &mut Vec<Value>, stacks: &mut [Stack], runner: &dyn Runner) 
     stacks.iter_mut().zip(stacked).try_for_each(|(stack, value)| stack.push(value, runner))
 }
 
+/// Of a value of a loop's body, which runs only while its own condition holds.
+fn is_always_true(body: &Graph, value: ValueId) -> bool {
+    match body.nodes.iter().find(|node| node.output(0) == Some(value)) {
+        Some(node) => node.is("Identity") && node.input(0).is_some_and(|it| is_always_true(body, it)),
+        None => {
+            let constant = body.values[value].small_constant().and_then(|it| it.item().ok());
+            value == body.inputs[1] || constant.is_some_and(|it| it.is_true())
+        }
+    }
+}
+
 fn repeat(node: &mut Reader) -> Result<Lowering, Decline> {
     let (most, first_condition) = (node.optional_host_input(0)?, node.optional_host_input(1)?);
     let initial =
@@ -97,6 +108,7 @@ fn repeat(node: &mut Reader) -> Result<Lowering, Decline> {
     // Some exporters declare the counter and the condition as vectors of one.
     let [counter_shape, condition_shape] =
         [0, 1].map(|index| vec![1; graph.values[graph.inputs[index]].rank().unwrap_or(1).min(1)]);
+    let may_end_itself = !is_always_true(graph, graph.outputs[0]);
     node.makes_outputs(initial.len() + stacks.len());
     Ok(Lowering::control(move |cx, runner| {
         let most = most.map_or(Ok(i64::MAX), |most| cx.int(most))?;
@@ -108,9 +120,10 @@ fn repeat(node: &mut Reader) -> Result<Lowering, Decline> {
         while again && turn < most {
             let counter = Tensor::scalar(DType::I64, turn).reshape(&counter_shape)?;
             let condition = Tensor::scalar(DType::Bool, true).reshape(&condition_shape)?;
-            carried =
-                runner.call(body, [counter.into(), condition.into()].into_iter().chain(carried).collect())?;
-            again = runner.read(&carried.remove(0))?.item()?.is_true();
+            let arguments = [counter.into(), condition.into()].into_iter().chain(carried).collect();
+            carried = runner.call(body, arguments, may_end_itself)?;
+            let verdict = carried.remove(0);
+            again = !may_end_itself || runner.read(&verdict)?.item()?.is_true();
             collect(&mut carried, &mut stacks, runner)?;
             turn += 1;
         }
@@ -123,6 +136,8 @@ fn repeat(node: &mut Reader) -> Result<Lowering, Decline> {
 
 /// The axis that a scanned tensor is cut or stacked along, and whether it runs backwards.
 type Course = (i64, bool);
+
+const TURNS_SLICED_AT_ONCE: i64 = 64;
 
 struct Scan {
     body: crate::lowering::Body,
@@ -179,14 +194,20 @@ impl Scan {
             lengths.iter().all(|&length| length == lengths[0]),
             "the scanned inputs have lengths {lengths:?}, expected one length"
         );
+        let mut slices = Vec::new().into_iter();
         for turn in 0..lengths[0] {
-            let slice = |index: usize| {
+            let slice = |turn: i64, index: usize| {
                 scanned[index]
                     .to_array()?
                     .select(axes[index], if self.inputs[index].1 { lengths[0] - 1 - turn } else { turn })
             };
-            states.extend(runner.compute(&|| (0..scanned.len()).map(slice).collect())?);
-            states = runner.call(self.body, states)?;
+            if turn % TURNS_SLICED_AT_ONCE == 0 {
+                let turns = turn..lengths[0].min(turn + TURNS_SLICED_AT_ONCE);
+                let of_turn = |turn| (0..scanned.len()).map(move |index| slice(turn, index));
+                slices = runner.compute(&|| turns.clone().flat_map(of_turn).collect())?.into_iter();
+            }
+            states.extend(slices.by_ref().take(scanned.len()));
+            states = runner.call(self.body, states, false)?;
             collect(&mut states, &mut stacks, runner)?;
         }
         let laid_out = |(stack, &(axis, backwards)): (&Stack, &Course)| {
