@@ -29,6 +29,7 @@ FAMILIES = {
         rows = Reshape(x, i[48, 8]) router = Slice(rows, i[0], i[3], i[1])
         y = com.microsoft.MoE <k = 2> (rows, router, e, "", e)""",
     "filter": "a = Greater(x, f[0]) y = NonZero(a)",
+    "gates": "g = ReduceMax <keepdims = 0> (m, i[0]) y = com.microsoft.GatedRMSNorm(t, g, t)",
     "gather": """a = Gather <axis = 2> (x, i[5, -1, 0]) n = ArgMax <axis = 3> (a)
         y = GatherElements <axis = 3> (a, n)""",
     "generate": "n = ArgMax <axis = 1> (m) y = OneHot(n, i[64], f[0, 2])",
@@ -51,6 +52,8 @@ FAMILIES = {
     "recurrent": """a = Reshape(m, i[1, 128, 32]) s = Reshape(t, i[4, 36, 32])
         y = LSTM <hidden_size = 32> (s, a, a)""",
     "reduce": "a = ReduceSum(x, i[1, 3]) b = ReduceLogSumExp(a, i[0]) y, places = TopK <axis = 2> (b, i[3])",
+    "regions": """boxes = Reshape(f[0, 0, 7, 5, 1, 2, 2, 3], i[2, 4])
+        y = RoiAlign <output_height = 2, output_width = 2> (x, boxes, i[1, 0])""",
     "reshape": "a = Flatten <axis = 2> (x) b = Unsqueeze(a, i[0]) dims = Shape(x) y = Reshape(b, dims)",
     "resize": 'y = Resize <mode = "cubic"> (x, "", f[1, 1, 1.5, 2])',
     "rotary": "c = Slice(t, i[0], i[32], i[2]) s = Sin(c) y = RotaryEmbedding <num_heads = 1> (t, c, s)",
