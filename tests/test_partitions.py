@@ -61,3 +61,18 @@ def test_random_graphs_divide_without_cycles(seed):
     session = with_fallback(model, cpu_nodes="Tanh")
     assert placement(session)[1] == [node.op_type for node in nodes if node.op_type == "Tanh"]
     assert_same(session.run(None, feed), on_cpu(model).run(None, feed))
+
+
+def test_a_function_is_expanded_before_its_body_is_claimed():
+    model = parse(
+        """g (float[R,8] x) => (y) {
+            s = SequenceConstruct(x, x)
+            mapped = SequenceMap(s) <body = f (float[R,8] u) => (float[R,8] p)
+                { r = Relu(u) p = MatMul(r, w) }>
+            y = ConcatFromSequence <axis = 0> (mapped)
+        }""",
+        w=normal(8, 8),
+    )
+    ours, feed = with_fallback(model, cpu_nodes="Relu"), {"x": normal(3, 8)}
+    assert_same(ours.run(None, feed), on_cpu(model).run(None, feed))
+    assert placement(ours)[0] == [["Identity", "MatMul"]]

@@ -67,7 +67,8 @@ impl Session {
         };
         let parent = if partitioner.can_own_bodies { offered.copy_parent()? } else { None };
         // Bodies are offered before their node, and what we claim in them comes back opaque.
-        if parent.as_ref().is_some_and(|parent| partitioner.takes(parent, 0)) {
+        // A function cannot be expanded then, and its bodies are offered again afterwards.
+        if offered.is_in_a_function()? || parent.as_ref().is_some_and(|parent| partitioner.takes(parent, 0)) {
             return Ok(Vec::new());
         }
         let GraphCopy { graph, nodes, .. } = offered.copy()?;

@@ -62,6 +62,22 @@ impl<'a> GraphRef<'a> {
         }
     }
 
+    /// Whether it is a body of a node that ONNX Runtime has yet to expand, such as `SequenceMap`. The API
+    /// shows nothing further out than that node.
+    pub fn is_in_a_function(self) -> Result<bool> {
+        // SAFETY: the graph is live, and its parent with it.
+        unsafe {
+            let parent: *const sys::OrtNode = get!(self.api, Graph_GetParentNode(self.raw))?;
+            if parent.is_null() {
+                return Ok(false);
+            }
+            let has_kernel = ["If", "Loop", "Scan"]
+                .contains(&&*text(get!(self.api, Node_GetOperatorType(parent))?))
+                || text(get!(self.api, Node_GetDomain(parent))?) == "com.microsoft";
+            Ok(!has_kernel)
+        }
+    }
+
     /// For a body: a graph of only the node that holds it, with all that node's bodies.
     pub fn copy_parent(self) -> Result<Option<Graph>> {
         // SAFETY: the graph is live, and its parent with it.
