@@ -13,6 +13,7 @@ from workloads import WORKLOADS, clip, noise, phonemes, prompt, sentences
 
 class Counts(NamedTuple):
     partitions: int
+    evaluations: int
     waits: int
     # With views, and before a GPU joins elementwise ones. Attention and norms count as their parts.
     primitives: int
@@ -30,15 +31,15 @@ def quick(*values):
 
 # A decoder's figures are for a prompt and one more token.
 CASES = [
-    quick("minilm", sentences(2, 16), Counts(1, 1, 349, 6, 0)),
-    quick("smollm2", prompt(2, 2), Counts(1, 2, 7144, 60, 0)),
-    quick("piper", phonemes(8), Counts(1, 23, 2740, 0, 0)),
-    quick("silero-vad", {"pieces": noise(1, 1, 576)}, Counts(1, 1, 57, 0, 0)),
-    full("vit", {"pixel_values": noise(1, 3, 224, 224)}, Counts(1, 1, 620, 12, 0)),
-    full("resnet50", {"pixel_values": noise(1, 3, 64, 64)}, Counts(1, 1, 188, 0, 0)),
-    full("whisper-encoder", {"input_features": noise(1, 80, 3000)}, Counts(1, 1, 229, 4, 0)),
-    full("whisper", clip(2), Counts(2, 3, 917, 20, 0)),
-    full("distilgpt2", prompt(4, 2), Counts(1, 2, 1095, 12, 0)),
+    quick("minilm", sentences(2, 16), Counts(1, 1, 1, 349, 6, 0)),
+    quick("smollm2", prompt(2, 2), Counts(1, 6, 2, 7144, 60, 0)),
+    quick("piper", phonemes(8), Counts(1, 20, 23, 2740, 0, 0)),
+    quick("silero-vad", {"pieces": noise(1, 1, 576)}, Counts(1, 1, 1, 57, 0, 0)),
+    full("vit", {"pixel_values": noise(1, 3, 224, 224)}, Counts(1, 1, 1, 620, 12, 0)),
+    full("resnet50", {"pixel_values": noise(1, 3, 64, 64)}, Counts(1, 1, 1, 188, 0, 0)),
+    full("whisper-encoder", {"input_features": noise(1, 80, 3000)}, Counts(1, 1, 1, 229, 4, 0)),
+    full("whisper", clip(2), Counts(2, 5, 3, 917, 20, 0)),
+    full("distilgpt2", prompt(4, 2), Counts(1, 6, 2, 1095, 12, 0)),
 ]
 
 
@@ -75,8 +76,9 @@ def test_counts(name, feed, expected, tmp_path):
     evaluations = report.of_kind(events, "evaluation")
     counted = Counts(
         sum(len(placement(session)[0]) for session in sessions),
+        len(evaluations),
         len(report.of_kind(events, "wait")),
         sum(sum(it["primitives"].values()) for it in evaluations),
-        *(sum(it[name] for it in graphs) for name in Counts._fields[3:]),
+        *(sum(it[name] for it in graphs) for name in Counts._fields[4:]),
     )
     assert counted == expected, str(counted)

@@ -1,7 +1,5 @@
 """What a token costs in `ort_mlx.generate`, counted on the CPU device so that all machines agree."""
 
-from collections import Counter
-
 import pytest
 import small_decoders
 from ort_mlx import generate
@@ -28,29 +26,26 @@ def steady_events(model, contexts):
     return [it for it in events if it["event"] != "graph"]
 
 
-def primitives_of(events):
-    return sum((Counter(it["primitives"]) for it in report.of_kind(events, "evaluation")), Counter())
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("others", [[], [5, 9]])
 def test_a_token_waits_once_and_copies_no_cache_at_any_context(tmp_path, kind, others):
     model = load(save(tmp_path, build(kind)), device="cpu")
     short, long = (steady_events(model, [context, *others]) for context in (20, 1500))
-    assert primitives_of(short) == (primitives := primitives_of(long))
+    assert report.of_kind(short, "evaluation") == report.of_kind(long, "evaluation")
     # Scores and masks grow, but by less than a copy of one layer's keys would.
     peak = max(it["peak"] for it in report.of_kind(long, "cache"))
     assert peak < 1500 * WIDTH * 4 * (1 + len(others))
     # The wait is for the step before, so that each step runs while the caller takes a token.
     assert spelled(long) == "wait cache evaluation " * TOKENS
     assert [it["copied"] for it in report.of_kind(long, "cache")] == [0] * TOKENS
+    primitives = report.of_kind(long, "evaluation")[0]["primitives"]
     writes = (
         {"Scatter" if others else "SliceUpdate": len(CACHES) // 2}
         if kind == "grouped"
         else {"SliceUpdate": len(CACHES)}
     )
     assert {
-        name: primitives[name] / TOKENS for name in ("Scatter", "SliceUpdate", "Pad") if name in primitives
+        name: primitives[name] for name in ("Scatter", "SliceUpdate", "Pad") if name in primitives
     } == writes
 
 

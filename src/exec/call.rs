@@ -85,7 +85,10 @@ impl<'a> Call<'a> {
 
     /// Returns the outputs, and what remains to be done before they can be trusted.
     pub fn make(&self, inputs: Vec<Value>, feed: &dyn Feed, ending: Ending) -> Result<(Vec<Value>, Pending)> {
-        let outputs = self.partition.program.call(Pass { call: self, feed }, inputs, ending)?;
+        let outputs = self.partition.program.call(Pass { call: self, feed }, inputs, ending);
+        // What a failed call has started may be reading the caller's memory.
+        let device = self.partition.settings().device;
+        let outputs = outputs.inspect_err(|_| drop(mlx::run(device, mlx::wait_for_device)))?;
         Ok((outputs, std::mem::take(&mut lock(&self.pending))))
     }
 

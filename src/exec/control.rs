@@ -64,10 +64,6 @@ impl Program {
         };
         let results = control(&context, &bodies)
             .and_then(|results| check_results(step, &self.plan.slots, &results).map(|()| results));
-        if results.is_err() {
-            // What was started may be reading the caller's memory.
-            drop(mlx::run(self.settings.device, mlx::wait_for_device));
-        }
         let results = results.map_err(|error| error.at(&step.label))?;
         let result = |&slot: &usize| {
             let position = step.outputs.iter().position(|&output| output == Some(slot));

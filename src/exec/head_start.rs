@@ -9,14 +9,14 @@ const PARTS_END_AT_ONE_IN: [usize; 2] = [32, 6];
 
 #[derive(Default)]
 pub struct HeadStart {
-    /// After how many steps to start, latest first.
+    /// After how many steps to start.
     marks: Vec<usize>,
     built: usize,
 }
 
 impl HeadStart {
     pub fn new(steps: usize) -> Self {
-        let marks = PARTS_END_AT_ONE_IN.iter().rev().map(|share| steps / share);
+        let marks = PARTS_END_AT_ONE_IN.iter().map(|share| steps / share);
         Self { marks: marks.filter(|_| steps >= FEWEST_STEPS).collect(), built: 0 }
     }
 

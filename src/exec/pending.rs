@@ -50,10 +50,6 @@ impl Pending {
         self.arrays.iter().filter_map(WeakArray::upgrade).chain(witnesses).collect()
     }
 
-    pub(super) fn start(&self) -> Result<()> {
-        mlx::start(self.wanted().iter().filter(|it| it.buffer_id() == 0))
-    }
-
     /// Computes what is not yet started, waits for all of it, and makes the checks.
     pub fn finish(self) -> Result<()> {
         mlx::evaluate(&self.wanted())?;

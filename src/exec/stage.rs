@@ -88,16 +88,12 @@ impl Program {
                 let outputs = run.build(inputs.clone(), ending)?;
                 match ending {
                     Ending::Lazy | Ending::Begun => {}
-                    Ending::Started => lock(&pass.call.pending).start()?,
+                    Ending::Started => mlx::start(&lock(&pass.call.pending).wanted())?,
                     Ending::Finished => pass.call.finish_pending()?,
                 }
                 Ok(outputs)
             });
             run.warnings = kernels::take_warnings();
-            if results.is_err() {
-                // What was started may be reading the caller's memory.
-                drop(mlx::wait_for_device());
-            }
             results
         });
         if let Some(made) = &run.made {

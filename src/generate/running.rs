@@ -61,9 +61,8 @@ impl Built {
         let (middle, all) = (caches[first..3 * first].to_vec(), self.pending.wanted());
         let parts = [middle.clone(), all];
         let start = mlx::run_next(device, move || {
-            // MLX holds all that it is given until the last is computed, and none can be written in place meanwhile.
-            let start = |part: &Vec<Array>| mlx::start(part.iter().filter(|it| it.buffer_id() == 0));
-            let ((), peak) = mlx::with_peak(|| parts.iter().filter(|it| !it.is_empty()).try_for_each(start))?;
+            let ((), peak) =
+                mlx::with_peak(|| parts.iter().filter(|it| !it.is_empty()).try_for_each(mlx::start))?;
             Ok(Started { buffers: caches.iter().map(|it| (it.buffer_id(), it.byte_size())).collect(), peak })
         });
         Running { step: self, middle, start }

@@ -8,7 +8,7 @@ use crate::mlx::Array;
 
 const BLOCK: usize = 128;
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Sequence {
     /// All but the last are full.
     blocks: Arc<[Arc<Block>]>,

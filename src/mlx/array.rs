@@ -311,7 +311,8 @@ pub fn evaluate<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
     submit(arrays, true)
 }
 
-/// Hands the arrays' work to the device. They can be built on at once, and read after `evaluate`.
+/// Hands the device the arrays that it does not have yet. They can be built on at once, and read after `evaluate`.
 pub fn start<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
-    submit(arrays, false)
+    // MLX holds all that it is given until the last is computed, and none can be written in place meanwhile.
+    submit(arrays.into_iter().filter(|array| array.buffer_id() == 0), false)
 }

@@ -113,8 +113,8 @@ fn roi_align(node: &mut Reader) -> Result<Lowering, Decline> {
             return Array::zeros(&[0, channels, height, width], x.dtype).map(Value::from);
         }
         let images = cx.up_to(images, "batch index", batch - 1)?.along(0, 4)?;
-        let (pixels, regions) = (
-            cx.channels_last(x)?,
+        let (image, regions) = (
+            Image::new(&cx.channels_last(x)?, images)?,
             cx.array(regions)?.widen()?.mul(scale)?.sub(if shifted { 0.5 } else { 0.0 })?,
         );
         let bins = |column: i64, count: i64, length: i64| -> Result<Bins> {
@@ -138,15 +138,8 @@ fn roi_align(node: &mut Reader) -> Result<Lowering, Decline> {
             most <= MOST_SAMPLES,
             "a bin needs {most} samples along an axis, supported: at most {MOST_SAMPLES}"
         );
-        let image = Image::new(&pixels, images.clone())?;
         let pooled = by_size(&samples, shape::size(&[height, width, channels])?, |choose, most| {
-            pool_bins(
-                &image.with_sources(choose(&images)?),
-                &down.of(choose)?,
-                &across.of(choose)?,
-                most,
-                average,
-            )
+            pool_bins(&image.of(choose)?, &down.of(choose)?, &across.of(choose)?, most, average)
         });
         pooled?.cast(x.dtype).map(Value::ChannelsLast)
     });
@@ -194,8 +187,7 @@ fn max_roi_pool(node: &mut Reader) -> Result<Lowering, Decline> {
             &regions.select(1, 0)?.cast(DType::I32)?,
             Bounds { least: 0, greatest: batch - 1, what: "batch index" },
         )?;
-        let images = images.along(0, 4)?;
-        let (image, corners) = (Image::new(&cx.channels_last(x)?, images.clone())?, regions.mul(scale)?);
+        let (image, corners) = (Image::new(&cx.channels_last(x)?, images.along(0, 4)?)?, regions.mul(scale)?);
         // Halves round away from zero.
         let corners = corners.abs()?.add(0.5)?.floor()?.mul(corners.sign()?)?;
         // Each bin's first and last pixel along one axis of `[R, height, width, pixel]`, and each region's most.
@@ -220,8 +212,7 @@ fn max_roi_pool(node: &mut Reader) -> Result<Lowering, Decline> {
         let (samples, elements) =
             (read_pairs(cx, &tallest, &widest)?, shape::size(&[height, width, channels])?);
         let peaks = by_size(&samples, elements, |choose, [tallest, widest]| {
-            let (image, top, bottom) =
-                (image.with_sources(choose(&images)?), choose(&top)?, choose(&bottom)?);
+            let (image, top, bottom) = (image.of(choose)?, choose(&top)?, choose(&bottom)?);
             let across =
                 whole(choose(&left)?.add(Array::iota(widest, DType::I32)?)?.minimum(choose(&right)?)?)?;
             let row = |offset: i64| {

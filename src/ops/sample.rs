@@ -77,8 +77,9 @@ impl Image {
         Ok(Self { pixels: x.as_matrix(x.rank() - 1)?, dims, which })
     }
 
-    pub fn with_sources(&self, which: Array) -> Self {
-        Self { pixels: self.pixels.clone(), dims: self.dims.clone(), which }
+    /// For the samples that `choose` takes.
+    pub fn of(&self, choose: impl Fn(&Array) -> Result<Array>) -> Result<Self> {
+        Ok(Self { pixels: self.pixels.clone(), dims: self.dims.clone(), which: choose(&self.which)? })
     }
 
     /// The weighted pixel `[..., C]` for each choice of one tap on each axis. Indices stop at the border.

@@ -19,8 +19,9 @@ def checked_number(name: str, value: object, wanted: str, fits: Callable[[float]
 
 
 def checked_count(name: str, value: object, least: int, most: float = math.inf) -> int:
-    # Each token of a prompt comes here, and `numbers.Integral` is slow to ask.
-    if not (isinstance(value, (int, np.integer)) and least <= (count := operator.index(value)) <= most):
+    # Each token of a prompt comes here, and the abstract class is slow to ask.
+    kinds = (int, np.integer, numbers.Integral)
+    if not (isinstance(value, kinds) and least <= (count := operator.index(value)) <= most):
         wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} is {value!r}, expected an integer {wanted}")
     return count
