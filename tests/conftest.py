@@ -82,3 +82,24 @@ def graphs():
             return made
 
         yield take
+
+
+@pytest.fixture
+def run(host_runner, capfd, graphs):
+    """Runs a model, and asserts that our kernels did the work wherever they can."""
+    from harness import on_mlx  # Only now are its assertions rewritten.
+
+    sessions, launches_kernels = {}, host_runner is not None or ort_mlx.get_device() != "cpu"
+
+    def run(model, feed, launches):
+        if id(model) not in sessions:
+            sessions[id(model)] = model, on_mlx(model, 2, compile="never" if host_runner else "always")
+        capfd.readouterr()
+        graphs()
+        results, log = sessions[id(model)][1].run(None, feed), capfd.readouterr().err
+        assert not host_runner or not host_runner.findings, host_runner.findings[0]
+        assert "first-use check" not in log
+        assert {it["launches"] for it in graphs()} <= {launches * launches_kernels}
+        return results
+
+    return run

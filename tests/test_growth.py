@@ -128,11 +128,11 @@ def ways_of(session, lengths):
 
 def test_a_huge_graph_is_never_compiled():
     ours = on_mlx(lstm(), device="cpu")
-    assert ways_of(ours, [3, 3, 3, 2500, 2500]) == ["built", "compiled", "built", "built"]
+    assert ways_of(ours, [3, 3, 3, 4000, 4000]) == ["built", "compiled", "built", "built"]
 
 
 def test_large_graphs_are_not_kept_for_each_length():
-    lengths = range(700, 712)
+    lengths = range(1400, 1412)
     ways = ways_of(on_mlx(lstm(), device="cpu"), [*lengths, *lengths])
     assert 0 < ways.count("recorded") < len(lengths)
 
@@ -140,11 +140,11 @@ def test_large_graphs_are_not_kept_for_each_length():
 def test_graphs_count_toward_the_budget():
     idle, other = on_mlx(lstm(), device="cpu"), on_mlx(lstm(), device="cpu")
     ort_mlx.release_memory()
-    assert ways_of(idle, [700, 701, 700, 701, 700]).count("recorded") == 2
+    assert ways_of(idle, [1400, 1401, 1400, 1401, 1400]).count("recorded") == 2
     try:
         ort_mlx.set_memory_budget(ort_mlx.process_memory()["active"] + 8 * MIB, 0)
         ways_of(other, [1])
-        assert ways_of(idle, [700]) == ["built"]
+        assert ways_of(idle, [1400]) == ["built"]
     finally:
         ort_mlx.set_memory_budget()
 

@@ -2,31 +2,11 @@
 
 import kernel_cases as cases
 import numpy as np
-import ort_mlx
 import pytest
 from harness import assert_same, check_error, i64, on_cpu, on_mlx
 
 # Each a share of the largest value. Half precision rounds the result, and for attention also Y.
 TOLERANCES = {"f4": 1e-5, "f2": 4e-3, "bf16": 3e-2}
-
-
-@pytest.fixture
-def run(host_runner, capfd, graphs):
-    """Runs a model, and asserts that the kernels did the work wherever they can."""
-    sessions, launches_kernels = {}, host_runner is not None or ort_mlx.get_device() != "cpu"
-
-    def run(model, feed, launches):
-        if id(model) not in sessions:
-            sessions[id(model)] = model, on_mlx(model, 2, compile="never" if host_runner else "always")
-        capfd.readouterr()
-        graphs()
-        results, log = sessions[id(model)][1].run(None, feed), capfd.readouterr().err
-        assert not host_runner or not host_runner.findings, host_runner.findings[0]
-        assert "first-use check" not in log
-        assert {it["launches"] for it in graphs()} <= {launches * launches_kernels}
-        return results
-
-    return run
 
 
 def assert_close(got, want, tolerance):

@@ -18,6 +18,15 @@ inline float fmax(float a, float b) { return ::fmaxf(a, b); }
 inline float fmin(float a, float b) { return ::fminf(a, b); }
 inline float sqrt(float x) { return ::sqrtf(x); }
 inline float round(float x) { return ::roundf(x); }
+inline float rint(float x) { return ::rintf(x); }
+inline float floor(float x) { return ::floorf(x); }
+inline float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
+
+namespace precise {
+inline float exp(float x) { return ::expf(x); }
+inline float log(float x) { return ::logf(x); }
+inline float tanh(float x) { return ::tanhf(x); }
+}  // namespace precise
 
 template <typename T>
 T simd_shuffle_xor(T value, int bits) {

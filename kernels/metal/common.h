@@ -14,6 +14,14 @@ inline float element_of(Pointer data, Steps steps, uint i, uint j, uint k) {
   return float(data[long(i) * long(steps[0]) + long(j) * long(steps[1]) + long(k) * long(steps[2])]);
 }
 
+// Over each COUNT neighbouring lanes, a power of two.
+template <int COUNT>
+inline float sum_of_neighbours(float value) {
+#pragma unroll
+  for (int bit = 1; bit < COUNT; bit *= 2) value += metal::simd_shuffle_xor(value, bit);
+  return value;
+}
+
 // Packed vectors need only their elements' alignment, which is all that a view of an array has.
 template <typename T, typename A>
 inline void load_four(const device T* from, thread A* to) {

@@ -1,6 +1,6 @@
 //! Runs a control-flow step, which calls its bodies as programs of their own.
 
-use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::call::{Ending, Pass, read};
 use super::trace::check_results;
@@ -13,6 +13,8 @@ use crate::mlx::{self, Array, Device};
 
 /// A loop that needs no result on the host waits this often, which bounds what is queued and left unchecked.
 const TURNS_BETWEEN_WAITS: usize = 64;
+/// A trip to the MLX thread and a start of the device each cost as much as several steps, so short turns share them.
+const STEPS_AT_ONCE: usize = 64;
 
 struct Bodies<'a> {
     programs: &'a [Program],
@@ -20,10 +22,17 @@ struct Bodies<'a> {
     captures: &'a [Value],
     device: Device,
     ending: Ending,
-    turns: Cell<usize>,
+    turns: AtomicUsize,
 }
 
 impl Program {
+    fn turns_at_once(&self) -> usize {
+        match &self.plan.stages[..] {
+            [only] if !only.is_control() => STEPS_AT_ONCE / only.steps().count().clamp(4, STEPS_AT_ONCE),
+            _ => 1,
+        }
+    }
+
     pub(super) fn run_control(
         &self,
         pass: Pass,
@@ -74,17 +83,32 @@ impl Program {
 }
 
 impl Runner for Bodies<'_> {
+    fn repeat(&self, body: Body, turn: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()> {
+        let count = self.programs[body.0].turns_at_once();
+        let mut some_turns = || (0..count).try_fold(true, |again, _| if again { turn() } else { Ok(false) });
+        loop {
+            (self.pass.call.may_go_on)()?;
+            if !(if count > 1 { mlx::run(self.device, &mut some_turns) } else { some_turns() })? {
+                return Ok(());
+            }
+        }
+    }
+
     fn call(&self, body: Body, mut arguments: Vec<Value>, will_read: bool) -> Result<Vec<Value>> {
-        (self.pass.call.may_go_on)()?;
         let program = &self.programs[body.0];
         arguments.extend_from_slice(self.captures);
         ensure!(
             arguments.len() == program.plan.inputs.len(),
             "the body does not take as many inputs as it is given"
         );
-        self.turns.set(self.turns.get() + 1);
-        let waits = will_read || self.turns.get().is_multiple_of(TURNS_BETWEEN_WAITS);
-        program.call(self.pass, arguments, if waits { Ending::Finished } else { self.ending })
+        let ending = match self.turns.fetch_add(1, Relaxed) + 1 {
+            turns if will_read || turns.is_multiple_of(TURNS_BETWEEN_WAITS) => Ending::Finished,
+            turns if self.ending == Ending::Started && !turns.is_multiple_of(program.turns_at_once()) => {
+                Ending::Lazy
+            }
+            _ => self.ending,
+        };
+        program.call(self.pass, arguments, ending)
     }
 
     fn read(&self, value: &Value) -> Result<Tensor> {

@@ -2,7 +2,11 @@
 
 mod attention;
 mod blockwise;
+mod grid;
 mod heads;
+mod linear_attention;
+mod recurrence;
+mod resample;
 mod residual;
 mod rotation;
 mod scan;
@@ -10,7 +14,11 @@ mod trust;
 
 pub use attention::AttentionGradient;
 pub use blockwise::{BLOCK, dequantize, quantize};
+pub use grid::{Border, Interpolation, Sampling};
 pub use heads::{NewTokens, Tables};
+pub use linear_attention::LinearAttention;
+pub use recurrence::{Cell, GateFunction, Recurrence};
+pub use resample::resample;
 pub use residual::Residual;
 pub use rotation::{Rotation, TURN};
 pub use scan::cumulative_sum;

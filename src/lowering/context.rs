@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Bounds, Check, Checks, Direct, HostIn, In, Value};
 use crate::error::{Error, Result, ensure};
 use crate::ir::{DType, Number, SMALL_TENSOR, Tensor, shape};
-use crate::mlx::Array;
+use crate::mlx::{self, Array};
 
 pub struct Context<'a> {
     pub label: &'a Arc<str>,
@@ -104,6 +104,14 @@ impl Context<'_> {
     /// Evaluates an array now. Only for lowerings marked `reads_back`.
     pub fn read(&self, array: &Array) -> Result<Tensor> {
         array.to_host()
+    }
+
+    /// As `read`, with one wait for all and no copy: `Array::exposed_bytes` then has each one's elements.
+    pub fn show<const N: usize>(&self, inputs: [In; N]) -> Result<[Array; N]> {
+        let packed = inputs.iter().map(|&it| self.array(it)?.contiguous()).collect::<Result<Vec<_>>>()?;
+        mlx::evaluate(&packed)?;
+        packed.iter().try_for_each(Array::expose)?;
+        Ok(std::array::from_fn(|index| packed[index].clone()))
     }
 
     /// Fails the run if `judge` rejects the greatest element of `evidence`, which is NaN if any is.

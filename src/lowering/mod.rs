@@ -62,7 +62,9 @@ pub struct Properties {
 }
 
 /// What a control-flow op can ask of the executor.
-pub trait Runner {
+pub trait Runner: Sync {
+    /// Takes turns, each of which calls that body once, until one says that it was the last.
+    fn repeat(&self, body: Body, turn: &mut (dyn FnMut() -> Result<bool> + Send)) -> Result<()>;
     /// The body's captures are added to `arguments`. Only with `will_read` may a result be read.
     fn call(&self, body: Body, arguments: Vec<Value>, will_read: bool) -> Result<Vec<Value>>;
     fn read(&self, value: &Value) -> Result<Tensor>;

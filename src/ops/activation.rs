@@ -35,7 +35,7 @@ pub const OPS: &[Op] = &[
 ];
 
 /// Also what recurrent ops and fused convolutions name in their attributes.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Activation {
     Relu,
     Tanh,

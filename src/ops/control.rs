@@ -112,20 +112,23 @@ fn repeat(node: &mut Reader) -> Result<Lowering, Decline> {
     node.makes_outputs(initial.len() + stacks.len());
     Ok(Lowering::control(move |cx, runner| {
         let most = most.map_or(Ok(i64::MAX), |most| cx.int(most))?;
-        let mut again =
+        let begins =
             first_condition.map_or(Ok(true), |condition| cx.number(condition).map(|it| it.is_true()))?;
         let (mut carried, mut stacks): (Vec<_>, _) =
             (initial.iter().map(|&input| cx.value(input).clone()).collect(), stacks.clone());
         let mut turn = 0;
-        while again && turn < most {
+        let mut take_turn = || {
             let counter = Tensor::scalar(DType::I64, turn).reshape(&counter_shape)?;
             let condition = Tensor::scalar(DType::Bool, true).reshape(&condition_shape)?;
-            let arguments = [counter.into(), condition.into()].into_iter().chain(carried).collect();
+            let arguments = [counter.into(), condition.into()].into_iter().chain(carried.drain(..)).collect();
             carried = runner.call(body, arguments, may_end_itself)?;
             let verdict = carried.remove(0);
-            again = !may_end_itself || runner.read(&verdict)?.item()?.is_true();
             collect(&mut carried, &mut stacks, runner)?;
             turn += 1;
+            Ok(turn < most && (!may_end_itself || runner.read(&verdict)?.item()?.is_true()))
+        };
+        if begins && most > 0 {
+            runner.repeat(body, &mut take_turn)?;
         }
         if !stacks.is_empty() {
             carried.extend(runner.compute(&|| stacks.iter().map(Stack::joined).collect())?);
@@ -194,8 +197,8 @@ impl Scan {
             lengths.iter().all(|&length| length == lengths[0]),
             "the scanned inputs have lengths {lengths:?}, expected one length"
         );
-        let mut slices = Vec::new().into_iter();
-        for turn in 0..lengths[0] {
+        let (mut slices, mut turn) = (Vec::new().into_iter(), 0);
+        let mut take_turn = || {
             let slice = |turn: i64, index: usize| {
                 scanned[index]
                     .to_array()?
@@ -207,8 +210,13 @@ impl Scan {
                 slices = runner.compute(&|| turns.clone().flat_map(of_turn).collect())?.into_iter();
             }
             states.extend(slices.by_ref().take(scanned.len()));
-            states = runner.call(self.body, states, false)?;
+            states = runner.call(self.body, std::mem::take(&mut states), false)?;
             collect(&mut states, &mut stacks, runner)?;
+            turn += 1;
+            Ok(turn < lengths[0])
+        };
+        if lengths[0] > 0 {
+            runner.repeat(self.body, &mut take_turn)?;
         }
         let laid_out = |(stack, &(axis, backwards)): (&Stack, &Course)| {
             let joined = if backwards { stack.joined()?.flip(0)? } else { stack.joined()? };

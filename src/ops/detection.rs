@@ -1,22 +1,75 @@
-//! Chooses among overlapping boxes.
+//! Chooses among overlapping boxes. Each choice depends on the last, and the host must learn their number
+//! anyway, so it makes them, reading the device's memory after one wait.
 
-use super::reduce::descending_order;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use super::{Op, onnx};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Tensor, Types, shape};
 use crate::lowering::{HostIn, Lowering, Reader};
 use crate::mlx::Array;
 
-pub const OPS: &[Op] = &[onnx("NonMaxSuppression", 10..=11, non_max_suppression)
-    .limits("Scores are sorted on the device; the greedy choice runs on the host.")];
+pub const OPS: &[Op] =
+    &[onnx("NonMaxSuppression", 10..=11, non_max_suppression).limits("The greedy choice runs on the host.")];
 
 /// The low corner, then the high one.
 type Corners = [f32; 4];
+type Float = [u8; 4];
 
 fn overlap(a: Corners, b: Corners) -> f32 {
     let area = |it: Corners| (it[2] - it[0]).max(0.0) * (it[3] - it[1]).max(0.0);
     let shared = area([a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])]);
     if shared > 0.0 { shared / (area(a) + area(b) - shared) } else { 0.0 }
+}
+
+struct Suppression {
+    centred: bool,
+    most: usize,
+    most_overlap: f32,
+    least_score: Option<f32>,
+}
+
+impl Suppression {
+    fn corners(&self, given: [Float; 4]) -> Corners {
+        let [a, b, c, d] = given.map(f32::from_ne_bytes);
+        match self.centred {
+            true => [a - c * 0.5, b - d * 0.5, a + c * 0.5, b + d * 0.5],
+            false => [a.min(c), b.min(d), a.max(c), b.max(d)],
+        }
+    }
+
+    /// The best on top, and the first of ties.
+    fn candidates(&self, scores: &[Float]) -> BinaryHeap<(i32, Reverse<usize>)> {
+        const RUN: usize = 32;
+        let passes = |score: &Float| {
+            let score = f32::from_ne_bytes(*score);
+            self.least_score.map_or(!score.is_nan(), |least| score > least)
+        };
+        let rank = |score: &Float| match i32::from_ne_bytes(*score) {
+            bits @ 0.. => bits,
+            bits => -(bits & i32::MAX),
+        };
+        // Few pass, and a run without a branch in it is looked through with vector instructions.
+        let runs = scores
+            .chunks(RUN)
+            .enumerate()
+            .filter(|(_, run)| run.iter().fold(false, |any, it| any | passes(it)));
+        let scored = runs.flat_map(|(index, run)| (index * RUN..).zip(run)).filter(|it| passes(it.1));
+        scored.map(|(place, score)| (rank(score), Reverse(place))).collect()
+    }
+
+    fn choose(&self, boxes: &[[Float; 4]], scores: &[Float]) -> Vec<i64> {
+        let (mut candidates, mut kept, mut chosen) = (self.candidates(scores), Vec::new(), Vec::new());
+        while let Some((_, Reverse(place))) = candidates.pop().filter(|_| kept.len() < self.most) {
+            let corners = self.corners(boxes[place]);
+            if kept.iter().all(|&other| overlap(corners, other) <= self.most_overlap) {
+                kept.push(corners);
+                chosen.push(place as i64);
+            }
+        }
+        chosen
+    }
 }
 
 fn non_max_suppression(node: &mut Reader) -> Result<Lowering, Decline> {
@@ -26,47 +79,26 @@ fn non_max_suppression(node: &mut Reader) -> Result<Lowering, Decline> {
     let (most, most_overlap, least_score) =
         (node.optional_host_input(2)?, node.optional_host_input(3)?, node.optional_host_input(4)?);
     let lowering = Lowering::new(move |cx| {
-        let setting = |input: Option<HostIn>, default| {
-            input.map_or(Ok(default), |input| cx.number(input).map(|it| it.float()))
-        };
-        let (most, most_overlap) = (setting(most, 0.0)? as usize, setting(most_overlap, 0.0)? as f32);
+        let setting = |input: Option<HostIn>| input.map(|it| cx.number(it).map(|it| it.float())).transpose();
+        let (most, most_overlap) =
+            (setting(most)?.unwrap_or(0.0) as usize, setting(most_overlap)?.unwrap_or(0.0) as f32);
         ensure!((0.0..=1.0).contains(&most_overlap), "iou_threshold is {most_overlap}, expected 0 to 1");
-        let (boxes, scores) = (cx.array(boxes)?, cx.array(scores)?);
-        let [batch, classes, count] = shape::dims(scores.shape(), "scores")?;
-        shape::expect(boxes.shape(), &[batch, count, 4], "boxes")?;
-        let [a, b] = boxes.chunks(2)?;
-        let corners = if centred {
-            [a.sub(b.mul(0.5)?)?, a.add(b.mul(0.5)?)?]
-        } else {
-            [a.minimum(&b)?, a.maximum(&b)?]
-        };
-        let passing = if least_score.is_some() {
-            scores.gt(setting(least_score, 0.0)?)?
-        } else {
-            scores.is_nan()?.not()?
-        };
-        let passing = cx.read(&passing.cast(DType::I32)?.sum(&[2])?)?.ints();
-        let longest = passing.iter().copied().max().unwrap_or(0);
-        let (order, corners) = (
-            cx.read(&descending_order(&scores, 2)?.narrow(2, 0, longest)?)?,
-            cx.read(&Array::concat(&corners, 2)?)?,
-        );
+        let least_score = setting(least_score)?.map(|it| it as f32);
+        let suppression = Suppression { centred, most, most_overlap, least_score };
+        let [batch, classes, count] = shape::dims(&cx.shape(scores), "scores")?;
+        shape::expect(&cx.shape(boxes), &[batch, count, 4], "boxes")?;
 
+        let readable = cx.show([boxes, scores])?;
+        let [boxes, scores] = readable.each_ref().map(|it| it.exposed_bytes().expect("shown").as_chunks().0);
         let mut chosen = Vec::new();
-        for (row, &passing) in (0..).zip(&passing) {
-            let mut kept: Vec<Corners> = Vec::new();
-            for candidate in (0..passing).map(|rank| order.get((row * longest + rank) as usize).int() as i64)
-            {
-                if kept.len() == most {
-                    break;
-                }
-                let first = ((row / classes * count + candidate) * 4) as usize;
-                let corners = std::array::from_fn(|at| corners.get(first + at).float() as f32);
-                if kept.iter().all(|&other| overlap(corners, other) <= most_overlap) {
-                    kept.push(corners);
-                    chosen.extend([row / classes, row % classes, candidate]);
-                }
-            }
+        for (row, scores) in (0..).zip(scores.chunks(count.max(1) as usize)) {
+            let boxes = &boxes.as_chunks().0[(row / classes * count) as usize..];
+            chosen.extend(
+                suppression
+                    .choose(boxes, scores)
+                    .into_iter()
+                    .flat_map(|it| [row / classes, row % classes, it]),
+            );
         }
         let rows = chosen.len() as i64 / 3;
         Array::upload(&Tensor::vector(DType::I64, chosen).reshape(&[rows, 3])?)

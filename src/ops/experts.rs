@@ -3,7 +3,7 @@
 use super::activation::Activation;
 use super::overflow::marked;
 use super::quantized::BlockLayout;
-use super::reduce::descending_order;
+use super::ranking::leading_positions;
 use super::{Op, microsoft};
 use crate::error::{Decline, Result, bail, ensure};
 use crate::ir::{Types, shape};
@@ -86,7 +86,7 @@ fn mixture(node: &mut Reader, x: In, [up, down]: [Layer; 2], renormalize: bool) 
         if x.is_empty() {
             return Ok(x);
         }
-        let chosen = descending_order(&logits, 1)?.narrow(1, 0, count)?.contiguous()?;
+        let chosen = leading_positions(&logits, 1, count, true)?.contiguous()?;
         let shares = if renormalize {
             logits.take_along(&chosen, 1)?.softmax(1)?
         } else {

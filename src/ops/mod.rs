@@ -31,6 +31,7 @@ mod pad;
 mod pool;
 mod quantized;
 mod random;
+mod ranking;
 mod recurrent;
 mod reduce;
 mod regions;
@@ -83,6 +84,7 @@ const FAMILIES: &[&[Op]] = &[
     pool::OPS,
     quantized::OPS,
     random::OPS,
+    ranking::OPS,
     recurrent::OPS,
     reduce::OPS,
     regions::OPS,

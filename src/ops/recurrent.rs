@@ -1,21 +1,17 @@
-//! Recurrent layers. All steps' input products are one matrix product, and the rest is unrolled.
+//! Recurrent layers. All steps' input products are one matrix product, and `Recurrence` takes the steps.
+
+use std::ops::Range;
 
 use super::activation::Activation;
 use super::gather::reverse_steps;
 use super::{Op, onnx};
 use crate::error::{Decline, Result, bail, ensure};
 use crate::ir::{Types, shape};
+use crate::kernels::{Cell, GateFunction, Recurrence};
 use crate::lowering::{Context, In, Lowering, Reader};
 use crate::mlx::Array;
 
 pub const OPS: &[Op] = &[onnx("RNN", 7..=22, rnn), onnx("GRU", 7..=22, gru), onnx("LSTM", 7..=22, lstm)];
-
-#[derive(Clone, Copy)]
-enum Cell {
-    Plain,
-    Gru { linear_before_reset: bool },
-    Lstm { coupled_gates: bool },
-}
 
 struct Layer {
     cell: Cell,
@@ -35,14 +31,27 @@ struct Layer {
     hidden: i64,
 }
 
-/// One direction's parameters, widened.
-struct Direction<'a> {
-    /// `[hidden, gates * hidden]`.
-    state_weights: Array,
-    state_bias: Array,
-    peepholes: Option<[Array; 3]>,
-    activations: &'a [Activation],
-    clip: Option<f64>,
+impl GateFunction for Activation {
+    fn of(&self, x: &Array) -> Result<Array> {
+        Activation::of(*self, x)
+    }
+
+    fn code(&self) -> (u16, [f64; 2]) {
+        match *self {
+            Self::Sigmoid => (0, [0.0; 2]),
+            Self::Tanh => (1, [0.0; 2]),
+            Self::Relu => (2, [0.0; 2]),
+            Self::Softsign => (3, [0.0; 2]),
+            Self::Softplus => (4, [0.0; 2]),
+            Self::LeakyRelu(alpha) => (5, [alpha, 0.0]),
+            Self::ThresholdedRelu(alpha) => (6, [alpha, 0.0]),
+            Self::Elu(alpha) => (7, [alpha, 0.0]),
+            Self::Affine(alpha, beta) => (8, [alpha, beta]),
+            Self::ScaledTanh(alpha, beta) => (9, [alpha, beta]),
+            Self::HardSigmoid(alpha, beta) => (10, [alpha, beta]),
+            other => unreachable!("a recurrent layer cannot name {other:?}"),
+        }
+    }
 }
 
 fn rnn(node: &mut Reader) -> Result<Lowering, Decline> {
@@ -122,34 +131,6 @@ fn layer(node: &mut Reader, cell: Cell, default_activations: &[&str]) -> Result<
 }
 
 impl Layer {
-    /// An input with one part for each direction, as that direction's part, or zeros if it is omitted.
-    fn part(
-        &self,
-        cx: &Context,
-        input: Option<In>,
-        direction: usize,
-        dims: &[i64],
-        what: &str,
-    ) -> Result<Array> {
-        let Some(input) = cx.optional(input)? else { return Array::zeros(dims, self.x.dtype.widened()) };
-        shape::expect(input.shape(), &[&[self.directions.len() as i64], dims].concat(), what)?;
-        input.select(0, direction as i64)?.widen()
-    }
-
-    fn initial_state(&self, cx: &Context, input: Option<In>, direction: usize, batch: i64) -> Result<Array> {
-        match cx.optional(input.filter(|_| self.batch_first))? {
-            None => self.part(cx, input, direction, &[batch, self.hidden], "an initial state"),
-            Some(state) => {
-                shape::expect(
-                    state.shape(),
-                    &[batch, self.directions.len() as i64, self.hidden],
-                    "an initial state",
-                )?;
-                state.select(1, direction as i64)?.widen()
-            }
-        }
-    }
-
     fn run(&self, cx: &mut Context) -> Result<Vec<Array>> {
         shape::dims::<3>(&cx.shape(self.x), "X")?;
         let x = cx.array(self.x)?.widen()?.move_axis(self.batch_first.into(), 0)?;
@@ -157,138 +138,81 @@ impl Layer {
             shape::expect(&cx.shape(lengths), &x.shape()[1..2], "sequence_lens")?;
             cx.up_to(lengths, "sequence length", x.shape()[0])
         });
-        let lengths = lengths.transpose()?;
-        let runs = (0..self.directions.len())
-            .map(|direction| self.run_direction(cx, direction, &x, lengths.as_ref()))
-            .collect::<Result<Vec<_>>>()?;
+        let (lengths, count) = (lengths.transpose()?, self.directions.len());
+        // Directions run together unless their activations differ.
+        let (first, last) = self.activations.split_at(self.activations.len() / 2);
+        let together = if count == 2 && first != last { 1 } else { count };
+        let run = |first| self.run_directions(cx, first..first + together, &x, lengths.as_ref());
+        let runs = (0..count).step_by(together).map(run).collect::<Result<Vec<_>>>()?;
         let output = |index: usize| {
             let direction_axis = usize::from(index == 0);
-            let stacked =
-                Array::stack(&runs.iter().map(|run| run[index].clone()).collect::<Vec<_>>(), direction_axis)?;
-            if self.batch_first { stacked.move_axis(direction_axis + 1, 0)? } else { stacked }
+            let mut joined = Array::concat(
+                &runs.iter().map(|run| run[index].clone()).collect::<Vec<_>>(),
+                direction_axis,
+            )?;
+            // ONNX Runtime gives a sequence without steps final states of zero.
+            match &lengths {
+                _ if index == 0 => {}
+                Some(lengths) => joined = joined.or_else(&lengths.gt(0)?.insert_axis(1)?, 0)?,
+                None if x.shape()[0] == 0 => joined = Array::zeros(joined.shape(), joined.dtype())?,
+                None => {}
+            }
+            if self.batch_first { joined.move_axis(direction_axis + 1, 0)? } else { joined }
                 .cast(self.x.dtype)
         };
         (0..runs[0].len()).map(output).collect()
     }
 
     /// Returns every step's hidden state, then the final states.
-    fn run_direction(
+    fn run_directions(
         &self,
         cx: &Context,
-        index: usize,
+        chosen: Range<usize>,
         x: &Array,
         lengths: Option<&Array>,
     ) -> Result<Vec<Array>> {
         let ([steps, batch, features], hidden) = (shape::dims(x.shape(), "X")?, self.hidden);
-        let width = hidden * self.cell.gates();
-        let [input_bias, state_bias] = self.part(cx, self.bias, index, &[2 * width], "B")?.chunks(0)?;
-        let per_direction = self.activations.len() / self.directions.len();
-        let direction = Direction {
-            state_weights: self
-                .part(cx, Some(self.state_weights), index, &[width, hidden], "R")?
-                .transposed()?,
-            peepholes: self
-                .peepholes
-                .map(|it| self.part(cx, Some(it), index, &[3 * hidden], "P")?.chunks(0))
-                .transpose()?,
-            activations: &self.activations[index * per_direction..][..per_direction],
-            clip: self.clip,
-            state_bias,
+        let (width, count) = (hidden * self.cell.gates(), chosen.len() as i64);
+        // These directions' part of an input, which has them on that axis, or zeros if it is omitted.
+        let part = |input: Option<In>, axis: usize, dims: &[i64], what: &str| {
+            let Some(input) = cx.optional(input)? else {
+                return Array::zeros(&[&[count], dims].concat(), x.dtype());
+            };
+            shape::expect(
+                input.shape(),
+                &[&dims[..axis], &[self.directions.len() as i64], &dims[axis..]].concat(),
+                what,
+            )?;
+            input.move_axis(axis, 0)?.narrow(0, chosen.start as i64, count)?.widen()
         };
-        let in_order = |x: &Array| match (self.directions[index], lengths) {
-            (false, _) => Ok(x.clone()),
+        let in_order = |x: Array, direction: usize| match (self.directions[direction], lengths) {
+            (false, _) => Ok(x),
             (true, None) => x.flip(0),
-            (true, Some(lengths)) => reverse_steps(x, lengths),
+            (true, Some(lengths)) => reverse_steps(&x, lengths),
         };
-        let input_weights = self.part(cx, Some(self.input_weights), index, &[width, features], "W")?;
-        let inputs = in_order(x)?.matmul_add(&input_weights.transposed()?, &input_bias)?;
-
-        let mut states = self
-            .initial
-            .iter()
-            .map(|&it| self.initial_state(cx, it, index, batch))
-            .collect::<Result<Vec<_>>>()?;
-        let mut outputs = vec![Array::zeros(&[0, batch, hidden], x.dtype())?];
-        let running =
-            |step: i64| lengths.map_or(Ok(None), |lengths| lengths.gt(step)?.insert_axis(1).map(Some));
-        for step in 0..steps {
-            let mut next = self.cell.step(&direction, &inputs.select(0, step)?, &states)?;
-            let mut output = next[0].clone();
-            if let Some(running) = running(step)? {
-                output = output.or_else(&running, 0)?;
-                next = next
-                    .iter()
-                    .zip(&states)
-                    .map(|(new, old)| new.or_else(&running, old))
-                    .collect::<Result<_>>()?;
-            }
-            outputs.push(output.insert_axis(0)?);
-            states = next;
-        }
-        // ONNX Runtime gives a sequence without steps final states of zero.
-        let started = running(0)?.map_or(Array::scalar(steps > 0, crate::ir::DType::Bool), Ok)?;
-        let finals = states.iter().map(|state| {
-            if lengths.is_none() && steps > 0 { Ok(state.clone()) } else { state.or_else(&started, 0) }
-        });
-        std::iter::once(in_order(&Array::concat(&outputs, 0)?)).chain(finals).collect()
-    }
-}
-
-impl Direction<'_> {
-    fn gate(&self, activation: usize, input: Array) -> Result<Array> {
-        self.activations[activation]
-            .of(&self.clip.map_or(Ok(input.clone()), |clip| input.clamp(-clip, clip))?)
-    }
-
-    /// The state's share of `count` gates from `first`, with its bias.
-    fn recur(&self, state: &Array, first: i64, count: i64) -> Result<Array> {
-        let hidden = state.shape()[1];
-        state.matmul_add(
-            &self.state_weights.narrow(1, first * hidden, count * hidden)?,
-            &self.state_bias.narrow(0, first * hidden, count * hidden)?,
-        )
-    }
-}
-
-impl Cell {
-    fn gates(self) -> i64 {
-        match self {
-            Self::Plain => 1,
-            Self::Gru { .. } => 3,
-            Self::Lstm { .. } => 4,
-        }
-    }
-
-    fn step(self, direction: &Direction, input: &Array, states: &[Array]) -> Result<Vec<Array>> {
-        let hidden = &states[0];
-        match self {
-            Self::Plain => Ok(vec![direction.gate(0, input.add(direction.recur(hidden, 0, 1)?)?)?]),
-            Self::Gru { linear_before_reset } => {
-                let ([update, reset, candidate], width) = (input.chunks(1)?, hidden.shape()[1]);
-                let recurred = direction.recur(hidden, 0, if linear_before_reset { 3 } else { 2 })?;
-                let share = |gate: i64| recurred.narrow(1, gate * width, width);
-                let (update, reset) =
-                    (direction.gate(0, update.add(share(0)?)?)?, direction.gate(0, reset.add(share(1)?)?)?);
-                let remembered = if linear_before_reset {
-                    reset.mul(share(2)?)?
-                } else {
-                    direction.recur(&reset.mul(hidden)?, 2, 1)?
-                };
-                let candidate = direction.gate(1, candidate.add(remembered)?)?;
-                Ok(vec![hidden.sub(&candidate)?.mul(update)?.add(candidate)?])
-            }
-            Self::Lstm { coupled_gates } => {
-                let [admit, emit, forget, candidate] =
-                    input.add(direction.recur(hidden, 0, 4)?)?.chunks(1)?;
-                let gate = |input: Array, peephole: usize, cell: &Array| match &direction.peepholes {
-                    Some(peepholes) => direction.gate(0, input.add(cell.mul(&peepholes[peephole])?)?),
-                    None => direction.gate(0, input),
-                };
-                let admit = gate(admit, 0, &states[1])?;
-                let forget = if coupled_gates { admit.neg()?.add(1)? } else { gate(forget, 2, &states[1])? };
-                let cell = states[1].mul(forget)?.add(admit.mul(direction.gate(1, candidate)?)?)?;
-                Ok(vec![gate(emit, 1, &cell)?.mul(direction.activations[2].of(&cell)?)?, cell])
-            }
-        }
+        let inputs =
+            chosen.clone().map(|direction| in_order(x.clone(), direction)).collect::<Result<Vec<_>>>()?;
+        let input_weights = part(Some(self.input_weights), 0, &[width, features], "W")?.transposed()?;
+        let products =
+            Array::stack(&inputs, 0)?.reshape(&[count, steps * batch, features])?.matmul(&input_weights)?;
+        let state = |&input| part(input, self.batch_first.into(), &[batch, hidden], "an initial state");
+        let per_direction = self.activations.len() / self.directions.len();
+        let recurrence = Recurrence {
+            cell: self.cell,
+            functions: &self.activations[chosen.start * per_direction..][..per_direction],
+            clip: self.clip,
+            products: products.reshape(&[count, steps, batch, width])?,
+            weights: part(Some(self.state_weights), 0, &[width, hidden], "R")?,
+            bias: part(self.bias, 0, &[2 * width], "B")?,
+            peepholes: self.peepholes.map(|it| part(Some(it), 0, &[3 * hidden], "P")).transpose()?,
+            states: self.initial.iter().map(state).collect::<Result<_>>()?,
+            lengths: lengths.cloned(),
+        };
+        let mut results = recurrence.run()?;
+        let each = (0..)
+            .zip(chosen.clone())
+            .map(|(index, direction)| in_order(results[0].select(0, index)?, direction));
+        results[0] = Array::stack(&each.collect::<Result<Vec<_>>>()?, 1)?;
+        Ok(results)
     }
 }

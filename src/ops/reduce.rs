@@ -1,7 +1,7 @@
-//! Reductions, and ops that rank the elements along an axis.
+//! Reductions, and the position of an extreme.
 
 use super::{Op, onnx};
-use crate::error::{Decline, Result, ensure};
+use crate::error::{Decline, Result};
 use crate::ir::{DType, Number, Tensor, Types, shape};
 use crate::lowering::{Context, HostIn, In, Lowering, Reader, Value};
 use crate::mlx::Array;
@@ -29,7 +29,6 @@ pub const OPS: &[Op] = &[
         .limits("Floats only."),
     onnx("ArgMax", 1..=13, |node| arg_extreme(node, true)),
     onnx("ArgMin", 1..=13, |node| arg_extreme(node, false)),
-    onnx("TopK", 1..=24, top_k).limits("Always sorted. NaN comes last."),
 ];
 
 type Formula = fn(&Array, &[usize]) -> Result<Array>;
@@ -144,24 +143,5 @@ fn arg_extreme(node: &mut Reader, greatest: bool) -> Result<Lowering, Decline> {
         let (axis, x) = (cx.axis(axis, x)?, cx.array(x)?);
         let positions = extreme_position(&x, axis, greatest, last_of_ties)?.cast(DType::I64)?;
         if keep_dims { Ok(positions) } else { positions.split_axis(axis, &[]) }
-    }))
-}
-
-/// The positions from the greatest element to the least, the first of ties first.
-pub fn descending_order(x: &Array, axis: usize) -> Result<Array> {
-    if x.dtype().is_float() { x.neg() } else { x.bit_not() }?.argsort(axis)
-}
-
-fn top_k(node: &mut Reader) -> Result<Lowering, Decline> {
-    let (x, count) = (node.input(0, Types::NUMERIC)?, node.required_parameter("k", 1)?);
-    let (axis, largest) = (node.attr_or("axis", -1)?, node.attr_or("largest", true)?);
-    node.ignore("sorted", "a sorted result satisfies both");
-    node.makes_outputs(2);
-    Ok(Lowering::many(move |cx| {
-        let (axis, x, count) = (cx.axis(axis, x)?, cx.array(x)?, cx.int(count)?);
-        ensure!((0..=x.shape()[axis]).contains(&count), "k is {count}, expected 0 to {}", x.shape()[axis]);
-        let positions =
-            if largest { descending_order(&x, axis) } else { x.argsort(axis) }?.narrow(axis, 0, count)?;
-        Ok([x.take_along(&positions, axis)?, positions.cast(DType::I64)?])
     }))
 }

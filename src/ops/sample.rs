@@ -4,6 +4,7 @@ use super::conv::Conv;
 use super::{Op, onnx};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
+use crate::kernels::{Border, Interpolation, Sampling};
 use crate::lowering::{Lowering, Reader, Value};
 use crate::mlx::Array;
 
@@ -99,10 +100,12 @@ impl Image {
                 .map(extended)
                 .collect::<Result<_>>()?;
         }
-        choices
-            .iter()
-            .map(|it| self.pixels.take(&it.index, 0)?.widen()?.mul(it.weight.insert_axis(it.weight.rank())?))
-            .collect()
+        let term = |it: &Tap| {
+            let weight = it.weight.insert_axis(it.weight.rank())?;
+            // A tap outside has the weight 0, and the border pixel in its place may be infinite.
+            self.pixels.take(&it.index, 0)?.widen()?.mul(&weight)?.or_else(&weight.ne(0)?, 0)
+        };
+        choices.iter().map(term).collect()
     }
 
     pub fn sum(terms: &[Array]) -> Result<Array> {
@@ -111,51 +114,65 @@ impl Image {
 }
 
 fn grid_sample(node: &mut Reader) -> Result<Lowering, Decline> {
-    type Taps = fn(&Array) -> Result<Vec<Tap>>;
-    type Border = fn(Tap, i64, bool) -> Result<Tap>;
-    let linear: Taps = |position| Ok(Tap::linear(position)?.into());
-    let nearest: Taps =
-        |position| Ok(vec![Tap::at(&position.round()?, Array::scalar(1, position.dtype())?)?]);
-    let taps = node.choice(
-        "mode",
-        &[
-            ("linear", linear),
-            ("bilinear", linear),
-            ("nearest", nearest),
-            ("cubic", Tap::cubic),
-            ("bicubic", Tap::cubic),
-        ],
-    )?;
-    let zeros: Border = |tap, length, _| tap.zero_outside(length);
-    let border = node.choice(
-        "padding_mode",
-        &[("zeros", zeros), ("border", |tap, _, _| Ok(tap)), ("reflection", Tap::reflected)],
-    )?;
-    let (x, grid, corners) =
-        (node.input(0, Types::FLOAT)?, node.input(1, Types::FLOAT)?, node.attr_or("align_corners", false)?);
+    use Interpolation::*;
+    let modes = [
+        ("linear", Linear),
+        ("bilinear", Linear),
+        ("nearest", Nearest),
+        ("cubic", Cubic),
+        ("bicubic", Cubic),
+    ];
+    let borders = [("zeros", Border::Zeros), ("border", Border::Repeated), ("reflection", Border::Reflected)];
+    let sampling = Sampling {
+        interpolation: node.choice("mode", &modes)?,
+        border: node.choice("padding_mode", &borders)?,
+        corners: node.attr_or("align_corners", false)?,
+    };
+    let (x, grid) = (node.input(0, Types::FLOAT)?, node.input(1, Types::FLOAT)?);
     Ok(Lowering::new(move |cx| {
-        let (x, grid) = (cx.channels_last(x)?, cx.array(grid)?.cast(x.dtype.widened())?);
-        let (batch, last) = (x.shape()[0], x.rank() - 1);
+        let (image, grid) = (cx.channels_last(x)?, cx.array(grid)?);
+        let (batch, last) = (image.shape()[0], image.rank() - 1);
         let fits =
-            grid.rank() == x.rank() && grid.shape()[0] == batch && grid.shape()[last] == last as i64 - 1;
+            grid.rank() == image.rank() && grid.shape()[0] == batch && grid.shape()[last] == last as i64 - 1;
         ensure!(
             fits,
             "the grid has shape {:?}, expected {batch} grids of points with {} coordinates",
             grid.shape(),
             last - 1
         );
-        let axis_taps = |axis: usize| {
-            // The grid lists the last axis first.
-            let (unit, length) = (grid.select(last, (last - 1 - axis) as i64)?.add(1)?, x.shape()[axis]);
-            let position =
-                if corners { unit.mul(0.5)?.mul(length - 1)? } else { unit.mul(length)?.sub(1)?.mul(0.5)? };
-            taps(&position)?.into_iter().map(|tap| border(tap, length, corners)).collect()
-        };
-        let image = Image::new(&x, Array::iota(batch, DType::I32)?.along(0, last)?)?;
-        Image::sum(&image.terms(&(1..last).map(axis_taps).collect::<Result<Vec<_>>>()?)?)?
-            .cast(x.dtype())
-            .map(Value::ChannelsLast)
+        match cx.value(x) {
+            Value::ChannelsLast(x) => sampling.apply(x, last, &grid, gather_at).map(Value::ChannelsLast),
+            other => sampling.apply(&other.to_array()?, 1, &grid, gather_at).map(Value::Device),
+        }
     }))
+}
+
+/// The composed form of `GridSample`, channels last.
+fn gather_at(
+    Sampling { interpolation, border, corners }: Sampling,
+    x: &Array,
+    grid: &Array,
+) -> Result<Array> {
+    let (grid, last) = (grid.cast(x.dtype().widened())?, x.rank() - 1);
+    let axis_taps = |axis: usize| {
+        // The grid lists the last axis first.
+        let (unit, length) = (grid.select(last, (last - 1 - axis) as i64)?.add(1)?, x.shape()[axis]);
+        let position =
+            if corners { unit.mul(0.5)?.mul(length - 1)? } else { unit.mul(length)?.sub(1)?.mul(0.5)? };
+        let taps = match interpolation {
+            Interpolation::Nearest => vec![Tap::at(&position.round()?, Array::scalar(1, position.dtype())?)?],
+            Interpolation::Linear => Tap::linear(&position)?.into(),
+            Interpolation::Cubic => Tap::cubic(&position)?,
+        };
+        let inside = |tap: Tap| match border {
+            Border::Zeros => tap.zero_outside(length),
+            Border::Repeated => Ok(tap),
+            Border::Reflected => tap.reflected(length, corners),
+        };
+        taps.into_iter().map(inside).collect()
+    };
+    let image = Image::new(x, Array::iota(x.shape()[0], DType::I32)?.along(0, last)?)?;
+    Image::sum(&image.terms(&(1..last).map(axis_taps).collect::<Result<Vec<_>>>()?)?)?.cast(x.dtype())
 }
 
 fn affine_grid(node: &mut Reader) -> Result<Lowering, Decline> {

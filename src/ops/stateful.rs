@@ -1,18 +1,17 @@
 //! The layers of hybrid decoders that carry a fixed-size state in place of a growing cache.
 
 use super::activation::Activation;
-use super::attention::split_heads;
 use super::{Op, microsoft};
-use crate::error::{Decline, Result, ensure};
+use crate::error::{Decline, Error, Result, ensure};
 use crate::ir::{Types, shape};
+use crate::kernels::LinearAttention;
 use crate::lowering::{Lowering, Reader};
 use crate::mlx::Array;
 
 pub const OPS: &[Op] = &[
     microsoft("CausalConvWithState", causal_conv)
         .limits("Every attribute but `activation` must have its default."),
-    microsoft("LinearAttention", linear_attention)
-        .limits("No `state_window`. It is unrolled over the tokens."),
+    microsoft("LinearAttention", linear_attention).limits("No `state_window`."),
 ];
 
 fn causal_conv(node: &mut Reader) -> Result<Lowering, Decline> {
@@ -76,64 +75,44 @@ fn linear_attention(node: &mut Reader) -> Result<Lowering, Decline> {
     );
     node.makes_outputs(2);
     let lowering = Lowering::many(move |cx| {
-        let queries = split_heads(&cx.array(q)?.widen()?, heads, "the query")?;
-        let ([batch, _, length, depth], values) = (
-            shape::dims(queries.shape(), "the query")?,
-            split_heads(&cx.array(v)?.widen()?, state_heads, "the value")?,
-        );
-        // Where there are fewer heads than states, neighbouring states share one.
-        let at_least_per_state = |x: Array| {
-            let (own, most) = (x.shape()[1], x.shape()[1].max(state_heads));
-            x.insert_axis(2)?.broadcast_to(&[batch, own, most / own, length, x.shape()[3]])?.reshape(&[
-                batch,
-                most,
-                length,
-                x.shape()[3],
-            ])
-        };
+        let queries = in_heads(&cx.array(q)?, heads, "the query")?;
+        let [batch, tokens, _, depth] = shape::dims(queries.shape(), "the query")?;
         let width_of = |input| cx.shape(input).last().copied().unwrap_or(0);
-        let keys =
-            at_least_per_state(split_heads(&cx.array(k)?.widen()?, width_of(k) / depth.max(1), "the key")?)?;
-        let (queries, width) = (at_least_per_state(queries)?, values.shape()[3]);
-        shape::expect(keys.shape(), &[batch, state_heads, length, depth], "the key, in heads,")?;
-        shape::expect(values.shape(), &[batch, state_heads, length, width], "the value, in heads,")?;
-        let decay = cx
-            .optional(decay)?
-            .map(|decay| split_heads(&decay.widen()?.exp()?, state_heads, "the decay"))
-            .transpose()?;
-        let rate =
-            rate.map(|rate| split_heads(&cx.array(rate)?.widen()?, width_of(rate), "beta")).transpose()?;
-        let mut state = cx
-            .optional(state)?
-            .map_or(Array::zeros(&[batch, state_heads, depth, width], keys.dtype()), |state| state.widen())?;
-        shape::expect(state.shape(), &[batch, state_heads, depth, width], "the state")?;
-
-        let (group, mut outputs) = (queries.shape()[1] / state_heads, Vec::new());
-        for token in 0..length {
-            let at = |x: &Array| x.narrow(2, token, 1);
-            if let Some(decay) = &decay {
-                state = state.mul(at(decay)?.transposed()?)?;
-            }
-            let written = rate.as_ref().map_or_else(
-                || at(&values),
-                |rate| at(&values)?.sub(at(&keys)?.matmul(&state)?)?.mul(at(rate)?),
-            )?;
-            state = state.add(at(&keys)?.transposed()?.mul(written)?)?;
-            outputs.push(
-                at(&queries)?.reshape(&[batch, state_heads, group, depth])?.matmul(&state)?.reshape(&[
-                    batch,
-                    1,
-                    state_heads * group * width,
-                ])?,
+        let read = |input, heads, sizes: &[i64], what| {
+            let x = in_heads(&cx.array(input)?, heads, what)?;
+            let fits = x.shape()[..2] == [batch, tokens] && state_heads % heads == 0;
+            ensure!(
+                fits && (sizes.is_empty() || sizes.contains(&x.shape()[3])),
+                "{what} has shape {:?}, expected {batch} sequences of {tokens} tokens that suit {state_heads} states with keys of {depth}",
+                cx.shape(input)
             );
-        }
-        outputs.push(Array::zeros(&[batch, 0, state_heads * group * width], state.dtype())?);
-        let y = Array::concat(&outputs, 1)?.mul(if scale == 0.0 {
-            (depth as f64).sqrt().recip()
-        } else {
-            scale
-        })?;
-        Ok::<_, crate::error::Error>([y.cast(q.dtype)?, state.cast(q.dtype)?])
+            Ok::<_, Error>(x)
+        };
+        let values = read(v, state_heads, &[], "the value")?;
+        let dims = [batch, state_heads, depth, values.shape()[3]];
+        let state = cx.optional(state)?.map_or_else(|| Array::zeros(&dims, q.dtype), Ok)?;
+        shape::expect(state.shape(), &dims, "the state")?;
+        let layer = LinearAttention {
+            keys: read(k, width_of(k) / depth.max(1), &[depth], "the key")?,
+            decay: decay.map(|it| read(it, state_heads, &[1, depth], "the decay")).transpose()?,
+            rate: rate.map(|it| read(it, width_of(it), &[1], "beta")).transpose()?,
+            scale: if scale == 0.0 { (depth as f64).sqrt().recip() } else { scale },
+            queries,
+            values,
+            state,
+        };
+        layer.run()
     });
     Ok(lowering.heavy())
+}
+
+/// `[batch, tokens, heads, size]`.
+fn in_heads(x: &Array, heads: i64, what: &str) -> Result<Array> {
+    let [_, _, width] = shape::dims(x.shape(), what)?;
+    ensure!(
+        heads > 0 && width % heads == 0,
+        "{what} has shape {:?}, which does not split into {heads} heads",
+        x.shape()
+    );
+    x.split_axis(2, &[heads, width / heads])
 }

@@ -157,6 +157,12 @@ float exp(float x) { return std::exp(x); }
 float sqrt(float x) { return std::sqrt(x); }
 float fabs(float x) { return std::fabs(x); }
 float round(float x) { return std::round(x); }
+float rint(float x) { return std::rint(x); }
+float floor(float x) { return std::floor(x); }
+float fma(float a, float b, float c) { return std::fma(a, b, c); }
+float precise::exp(float x) { return std::exp(x); }
+float precise::log(float x) { return std::log(x); }
+float precise::tanh(float x) { return std::tanh(x); }
 float fmax(float a, float b) { return std::fmax(a, b); }
 float fmin(float a, float b) { return std::fmin(a, b); }
 

@@ -19,6 +19,11 @@ namespace metal {
 enum class mem_flags { mem_threadgroup };
 
 float exp(float), fabs(float), round(float), sqrt(float), fmax(float, float), fmin(float, float);
+float rint(float), floor(float), fma(float, float, float);
+
+namespace precise {
+float exp(float), log(float), tanh(float);
+}
 
 // As in Metal, there are no 64-bit forms.
 float simd_sum(float), simd_prefix_exclusive_sum(float), simd_max(float), simd_shuffle_xor(float, int);

@@ -49,9 +49,10 @@ FAMILIES = {
         flat = Reshape(scales, i[-1])
         y = com.microsoft.MatMulNBits <K = 64, N = 128, bits = 4, block_size = 32> (t, b, flat)""",
     "random": "a = RandomUniformLike(long) b = ReduceMean(a) c = Mul(b, f[10]) y = Round(c)",
+    "ranking": "values, y = TopK(long, i[5])",
     "recurrent": """a = Reshape(m, i[1, 128, 32]) s = Reshape(t, i[4, 36, 32])
         y = LSTM <hidden_size = 32> (s, a, a)""",
-    "reduce": "a = ReduceSum(x, i[1, 3]) b = ReduceLogSumExp(a, i[0]) y, places = TopK <axis = 2> (b, i[3])",
+    "reduce": "a = ReduceSum(x, i[1, 3]) y = ReduceLogSumExp(a, i[0])",
     "regions": """boxes = Reshape(f[0, 0, 7, 5, 1, 2, 2, 3], i[2, 4])
         y = RoiAlign <output_height = 2, output_width = 2> (x, boxes, i[1, 0])""",
     "reshape": "a = Flatten <axis = 2> (x) b = Unsqueeze(a, i[0]) dims = Shape(x) y = Reshape(b, dims)",
@@ -83,4 +84,11 @@ KERNELS = {
         (q, "", "", "", "", last, total, c, s)""",
     "add_and_normalize": """a = Reshape(t, i[2, 9, 256]) b = Cos(a) g = ReduceMax <keepdims = 0> (a, i[0, 1])
         n, "", "", sum = com.microsoft.SkipSimplifiedLayerNormalization(a, b, g) y = Add(n, sum)""",
+    "recurrence": """a = Reshape(k, i[2, 18, 4]) w = Slice(a, i[0], i[12], i[1]) s = Reshape(x, i[16, 6, 4])
+        y = GRU <hidden_size = 4, direction = "bidirectional"> (s, w, w)""",
+    "resample": 'y = Resize <mode = "linear"> (x, "", f[1, 1, 2, 0.6])',
+    "grid_sample": """grid = Reshape(x, i[2, 12, 8, 2])
+        y = GridSample <mode = "cubic", padding_mode = "reflection"> (x, grid)""",
+    "linear_attention": """s = Mul(t, f[0.1]) a = Slice(t, i[0], i[2], i[2]) b = Sigmoid(a) d = Neg(b)
+        y, state = com.microsoft.LinearAttention <q_num_heads = 2, kv_num_heads = 2> (t, s, t, "", d, b)""",
 }

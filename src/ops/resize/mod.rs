@@ -5,6 +5,7 @@ mod taps;
 use super::{Op, onnx};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};
+use crate::kernels;
 use crate::lowering::{Context, HostIn, Lowering, Reader, Value};
 use crate::mlx::{Array, guard};
 use taps::{Coordinates, Filter, Method, Rounding, Stretch};
@@ -13,9 +14,6 @@ const LIMITS: &str = "Integers only with `nearest`.";
 
 pub const OPS: &[Op] =
     &[onnx("Resize", 10..=19, resize).limits(LIMITS), onnx("Upsample", 7..=9, resize).limits(LIMITS)];
-
-/// Up to here each tap is a gather of its own, and MLX fuses their weighted sum.
-const MOST_SEPARATE_TAPS: i64 = 4;
 
 /// What decides the size of the result.
 struct Target {
@@ -185,11 +183,5 @@ fn resample(x: &Array, axis: usize, method: &Method, stretch: &Stretch) -> Resul
         return x.take(&sources.flatten()?, axis);
     }
     let weights = Array::vector(x.dtype(), table.weights.into_iter().map(f64::from))?.reshape(&dims)?;
-    if table.width > MOST_SEPARATE_TAPS {
-        let weights = weights.reshape(&shape::splice(&vec![1; x.rank()], axis, &dims))?;
-        return x.take(&sources, axis)?.mul(weights)?.sum(&[axis + 1])?.split_axis(axis + 1, &[]);
-    }
-    let term =
-        |tap| x.take(&sources.select(1, tap)?, axis)?.mul(weights.select(1, tap)?.along(axis, x.rank())?);
-    (1..table.width).try_fold(term(0)?, |sum, tap| sum.add(term(tap)?))
+    kernels::resample(x, axis, &sources, &weights)
 }
