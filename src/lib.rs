@@ -23,4 +23,5 @@ mod partition;
 mod plan;
 mod replay;
 mod report;
+mod small;
 mod tensors;

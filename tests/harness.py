@@ -15,7 +15,7 @@ import ort_mlx
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 from ort_mlx.cli import report
-from ort_mlx.cli.model import settings
+from ort_mlx.cli.model import settings, without_small_calls
 
 # The CPU provider's faster QMoE kernels quantize its weights again, or its activations, and are no reference.
 os.environ.update(ORT_USE_MLAS_Q4_GEMM_MOE="0", ORT_QMOE_CPU_QNBIT_GEMM="0")
@@ -137,7 +137,7 @@ def on_mlx(model, log_level=4, **provider_options):
 def with_fallback(model, log_level=4, **provider_options):
     options = session_options(log_level)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    return ort_mlx.session(model.SerializeToString(), options, **provider_options)
+    return ort_mlx.session(model.SerializeToString(), options, **without_small_calls(provider_options))
 
 
 def placement(session):

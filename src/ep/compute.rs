@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::guard;
 use crate::ort::{Api, KernelContext, Runs, Watch, sys};
+use crate::small::SmallCalls;
 use crate::tensors::Boundary;
 
 #[repr(C)]
@@ -13,18 +14,19 @@ pub struct Kernel {
     table: sys::OrtNodeComputeInfo,
     api: Api,
     boundary: Arc<Boundary>,
+    small: Option<Arc<SmallCalls>>,
     runs: Arc<Runs>,
 }
 
 impl Kernel {
-    pub fn new(api: Api, boundary: Arc<Boundary>, runs: Arc<Runs>) -> Self {
+    pub fn new(api: Api, boundary: Arc<Boundary>, small: Option<Arc<SmallCalls>>, runs: Arc<Runs>) -> Self {
         let table = sys::OrtNodeComputeInfo {
             ort_version_supported: sys::ORT_API_VERSION,
             CreateState: Some(create_state),
             Compute: Some(compute),
             ReleaseState: Some(release_state),
         };
-        Self { table, api, boundary, runs }
+        Self { table, api, boundary, small, runs }
     }
 }
 
@@ -47,11 +49,15 @@ unsafe extern "C" fn compute(
     context: *mut sys::OrtKernelContext,
 ) -> sys::OrtStatusPtr {
     // SAFETY: `this` is our kernel, which concurrent runs only read.
-    let Kernel { api, boundary, runs, .. } = unsafe { &*this.cast::<Kernel>() };
+    let Kernel { api, boundary, small, runs, .. } = unsafe { &*this.cast::<Kernel>() };
     guard(*api, || {
         // SAFETY: it is this call's context.
         let mut context = unsafe { KernelContext::new(*api, context) };
         let watch = Watch::new(*api, runs);
-        boundary.run(&mut context, &|| watch.check())
+        let may_go_on = || watch.check();
+        match small.as_ref().map_or(Ok(false), |it| it.run(&mut context, runs, &may_go_on))? {
+            true => Ok(()),
+            false => boundary.run(&mut context, &may_go_on),
+        }
     })
 }

@@ -8,10 +8,7 @@ use super::compute::Kernel;
 use super::session::Session;
 use super::{NAME, guard, release};
 use crate::error::Result;
-use crate::mlx::Wait;
 use crate::ort::{Api, GraphRef, Logger, NodeRef, Runs, call, sys};
-
-const OPTION_PREFIX: &str = "ep.mlxexecutionprovider.";
 
 #[repr(C)]
 pub struct Provider {
@@ -32,14 +29,7 @@ impl Provider {
         logger: *const sys::OrtLogger,
     ) -> Result<Self> {
         // SAFETY: the caller vouches for both.
-        let (entries, logger) =
-            unsafe { (api.config_entries(options, OPTION_PREFIX)?, Logger::new(api, logger)) };
-        // SAFETY: as above.
-        let spinning = unsafe { api.config_entries(options, "session.intra_op.allow_spinning") }?;
-        let wait = match spinning.iter().any(|(rest, value)| rest.is_empty() && value == "0") {
-            true => Wait::Asleep,
-            false => Wait::AwakeIfShort,
-        };
+        let (settings, logger) = unsafe { (api.config_entries(options)?, Logger::new(api, logger)) };
         let table = sys::OrtEp {
             ort_version_supported: sys::ORT_API_VERSION,
             GetName: Some(name),
@@ -50,7 +40,7 @@ impl Provider {
             OnRunEnd: Some(end_run),
             ..Default::default()
         };
-        let session = Session::new(&entries, wait, api.version, Arc::new(logger));
+        let session = Session::new(settings, api, Arc::new(logger));
         // Only a session starts the MLX thread, and a process that never makes one may still fork.
         #[cfg(target_os = "macos")]
         if session.is_ok() {
@@ -114,11 +104,13 @@ unsafe extern "C" fn compile(
             };
             session.load(graph, fused)
         };
-        for (index, partition) in (0..count).map(load).collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
+        for (index, (boundary, small)) in
+            (0..count).map(load).collect::<Result<Vec<_>>>()?.into_iter().enumerate()
+        {
             // SAFETY: the list has room for `count`.
             unsafe {
                 *kernels.add(index) =
-                    Box::into_raw(Box::new(Kernel::new(*api, partition, runs.clone()))).cast()
+                    Box::into_raw(Box::new(Kernel::new(*api, boundary, small, runs.clone()))).cast()
             };
         }
         Ok(())

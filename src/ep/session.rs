@@ -10,20 +10,26 @@ use crate::exec::{Partition, Settings};
 use crate::generate::loading;
 use crate::log::{Level, Log};
 use crate::memory::Account;
-use crate::mlx::{self, Device};
+use crate::mlx::{self, Device, Wait};
 use crate::options::Options;
-use crate::ort::{GraphCopy, GraphRef, NodeRef, Version};
+use crate::ort::{Api, GraphCopy, GraphRef, NodeRef, Version};
 use crate::partition::Partitioner;
 use crate::plan::Plan;
+use crate::small::{self, SmallCalls};
 use crate::tensors::Boundary;
 use crate::{fuse, kernels, report};
+
+const OPTION_PREFIX: &str = "ep.mlxexecutionprovider.";
 
 pub struct Session {
     options: Options,
     device: Device,
-    wait: mlx::Wait,
+    /// ONNX Runtime's configuration entries.
+    settings: Vec<(String, String)>,
+    wait: Wait,
+    moves_small_calls: bool,
     log: Arc<dyn Log>,
-    runtime: Version,
+    api: Api,
     /// Of the model, as far as ONNX Runtime tells it.
     name: OnceLock<String>,
     /// Opened with the first partition.
@@ -31,13 +37,13 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(
-        entries: &[(String, String)],
-        wait: mlx::Wait,
-        runtime: Version,
-        log: Arc<dyn Log>,
-    ) -> Result<Self> {
-        let options = Options::parse(entries)?;
+    pub fn new(settings: Vec<(String, String)>, api: Api, log: Arc<dyn Log>) -> Result<Self> {
+        let ours =
+            |(key, value): &(String, String)| Some((key.strip_prefix(OPTION_PREFIX)?.into(), value.clone()));
+        let options = Options::parse(&settings.iter().filter_map(ours).collect::<Vec<_>>())?;
+        let is_set = |key: &str, value: &str| settings.iter().any(|it| it.0 == key && it.1 == value);
+        let wait =
+            if is_set("session.intra_op.allow_spinning", "0") { Wait::Asleep } else { Wait::AwakeIfShort };
         let device = options.device()?;
         if options.device.is_none() && device == Device::Cpu {
             static WARNED: Once = Once::new();
@@ -53,7 +59,23 @@ impl Session {
         if info.rounds_to_tf32 {
             log.write(Level::Warning, "float32 products are rounded to TF32 and differ from the CPU provider's; unset MLX_ENABLE_TF32 to avoid that");
         }
-        Ok(Self { options, device, wait, log, runtime, name: OnceLock::new(), account: OnceLock::new() })
+        // The CPU provider would know nothing of `precision` and `weights`.
+        let is_plain =
+            options.device.is_none() && options.precision.is_none() && options.weight_bits.is_none();
+        let moves_small_calls = is_plain
+            && !is_set("session.disable_cpu_ep_fallback", "1")
+            && mlx::run(device, mlx::acts_as_gpu)?;
+        Ok(Self {
+            options,
+            device,
+            wait,
+            moves_small_calls,
+            settings,
+            log,
+            api,
+            name: OnceLock::new(),
+            account: OnceLock::new(),
+        })
     }
 
     /// The nodes of each partition that we take. It is asked several times, and always answers alike.
@@ -62,8 +84,8 @@ impl Session {
         self.name.get_or_init(|| name);
         let partitioner = Partitioner {
             options: &self.options,
-            can_own_bodies: self.runtime >= Version::PASSES_CAPTURES,
-            has_allocator: self.runtime >= Version::KEEPS_ALLOCATORS,
+            can_own_bodies: self.api.version >= Version::PASSES_CAPTURES,
+            has_allocator: self.api.version >= Version::KEEPS_ALLOCATORS,
         };
         let parent = if partitioner.can_own_bodies { offered.copy_parent()? } else { None };
         // Bodies are offered before their node, and what we claim in them comes back opaque.
@@ -100,11 +122,19 @@ impl Session {
             .collect())
     }
 
-    pub fn load(&self, partition: GraphRef, fused: NodeRef) -> Result<Arc<Boundary>> {
+    pub fn load(
+        &self,
+        partition: GraphRef,
+        fused: NodeRef,
+    ) -> Result<(Arc<Boundary>, Option<Arc<SmallCalls>>)> {
         let mut copy = partition.copy()?;
         copy.adopt_interface(fused)?;
         report::add(|| json!({ "event": "partition", "nodes": report::nodes(&copy.graph) }));
         let model = loading::adapt(&mut copy.graph);
+        let as_model = match self.moves_small_calls && model.is_none() {
+            true => small::Model::of(partition, &copy, &self.settings)?,
+            false => None,
+        };
         let mut fusions = fuse::Report::default();
         fuse::optimize(&mut copy.graph, &copy.weights, &self.options, &mut fusions)?;
         if !fusions.applied.is_empty() {
@@ -125,13 +155,17 @@ impl Session {
             precomputed: Arc::default(),
             log: self.log.clone(),
         };
-        let loaded = Partition::load(Plan::new(&copy.graph, model.is_none())?, &settings, &copy.weights)?;
+        let plan = Plan::new(&copy.graph, model.is_none())?;
+        let as_model = as_model.filter(|_| !small::has_state(&plan));
+        let loaded = Partition::load(plan, &settings, &copy.weights)?;
         for warning in mlx::run(self.device, || Ok(kernels::take_warnings()))? {
             self.log.write(Level::Warning, &warning);
         }
         self.info(&format!("loaded; MLX holds {} bytes for all sessions", mlx::active_memory()?));
         model.into_iter().for_each(|model| model.hand_over(&loaded));
-        Boundary::new(loaded, kv_cache)
+        report::add(|| json!({ "event": "loaded", "small_calls": as_model.is_some() }));
+        let boundary = Boundary::new(loaded, kv_cache)?;
+        Ok((boundary.clone(), as_model.map(|it| SmallCalls::new(self.api, it, boundary))))
     }
 
     fn info(&self, message: &str) {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use super::{Partition, Pending, Program, missing};
+use super::{Partition, Pending, Program, Survey, missing};
 use crate::error::{Error, Result};
 use crate::ir::Tensor;
 use crate::lowering::{Bounds, CallerCaches, Value};
@@ -64,6 +64,7 @@ pub struct Call<'a> {
     pub(super) pending: Mutex<Pending>,
     /// Of the stretches that came from tapes since the last evaluation that worked.
     pub(super) suspects: Mutex<Vec<Arc<History>>>,
+    pub(super) survey: Option<&'a Mutex<Survey>>,
 }
 
 /// A call with its inputs.
@@ -80,7 +81,13 @@ impl<'a> Call<'a> {
     /// The partition must be admitted for as long as the call lasts.
     pub fn new(partition: &'a Partition, precautions: Precautions, may_go_on: MayGoOn<'a>) -> Self {
         let (constants, (pending, suspects)) = (partition.shelf.constants(), Default::default());
-        Self { partition, constants, precautions, may_go_on, pending, suspects }
+        Self { partition, constants, precautions, may_go_on, pending, suspects, survey: None }
+    }
+
+    /// A call that builds each step, and counts it.
+    pub fn surveying(partition: &'a Partition, survey: &'a Mutex<Survey>, may_go_on: MayGoOn<'a>) -> Self {
+        let precautions = Precautions { avoids_tapes: true, ..Precautions::default() };
+        Self { survey: Some(survey), ..Self::new(partition, precautions, may_go_on) }
     }
 
     /// Returns the outputs, and what remains to be done before they can be trusted.
@@ -111,6 +118,7 @@ impl<'a> Call<'a> {
 
     /// Only on the MLX thread.
     pub(super) fn finish_pending(&self) -> Result<()> {
+        self.survey.inspect(|survey| lock(survey).waits += 1);
         std::mem::take(&mut *lock(&self.pending)).finish()?;
         lock(&self.suspects).clear();
         Ok(())

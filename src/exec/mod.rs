@@ -12,6 +12,7 @@ mod partition;
 mod pending;
 mod stage;
 mod stretch;
+mod survey;
 mod trace;
 
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 pub use call::{Call, Ending, Feed, MayGoOn, Precautions, make_readable};
 pub use partition::Partition;
 pub use pending::Pending;
+pub use survey::Survey;
 
 use crate::error::Error;
 use crate::log::Log;

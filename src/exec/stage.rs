@@ -78,7 +78,7 @@ impl Program {
             histories: &self.histories[usize::from(pass.call.precautions.keeps_range)][index],
             made: None,
             warnings: Vec::new(),
-            times: report::read(|it| it.profiles).then(Vec::new),
+            times: (report::read(|it| it.profiles) && pass.call.survey.is_none()).then(Vec::new),
         };
         // A generation would keep the core busy throughout, and showed no gain from it.
         let wait = if stage.stretches[0].in_decoder { mlx::Wait::Asleep } else { self.settings.wait };
@@ -128,7 +128,12 @@ impl GraphRun<'_> {
         };
         let stretches = self.stage.stretches.iter().zip(self.histories);
         let (ways, tally) = mlx::tallied(|| stretches.map(add).collect::<Result<Vec<_>>>());
-        self.made = self.describe(&ways?, tally);
+        if let Some(mut survey) = call.survey.map(lock) {
+            survey.steps += self.stage.steps().count() as i64;
+            survey.operations += tally.operations as i64;
+            survey.work += tally.work;
+        }
+        self.made = self.describe(&ways?, tally).filter(|_| call.survey.is_none());
         builder.check_fed_indices()?;
 
         let mut pending = lock(&call.pending);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::call::Pass;
 use super::head_start::HeadStart;
 use super::trace::trace_step;
-use super::{Program, missing};
+use super::{Program, missing, survey};
 use crate::error::Result;
 use crate::lowering::{Check, Checks, Direct, Value};
 use crate::memory::lock;
@@ -73,6 +73,10 @@ impl<'a> Builder<'a> {
             Some(direct) => direct.once(&step.recipe, operands.clone(), || trace(operands)),
             None => trace(operands),
         }?;
+        if let Some(survey) = self.pass.call.survey {
+            let operands = step.reads().map(|slot| self.get(slot).cloned()).collect::<Result<Vec<_>>>()?;
+            lock(survey).work.elements += survey::elements_of(step, slots, &operands, &results);
+        }
         for (slot, result) in step.outputs.iter().zip(results) {
             slot.inspect(|&slot| self.values[slot] = Some(result));
         }

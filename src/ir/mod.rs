@@ -9,4 +9,4 @@ pub use dtype::{DType, Types};
 pub use graph::{
     Attribute, Constant, Domain, Graph, Node, ValueId, ValueInfo, ValueType, WeightId, WeightSource,
 };
-pub use tensor::{Number, SMALL_TENSOR, Tensor, TensorView};
+pub use tensor::{Number, SMALL_TENSOR, Tensor, TensorView, pack_nibbles};

@@ -264,3 +264,8 @@ fn computable_size(shape: &[i64]) -> Result<usize> {
     ensure!(size <= LARGEST_COMPUTED, "shape {shape:?} is too large for a value that the host must compute");
     Ok(size as usize)
 }
+
+/// Two to a byte, as ONNX stores them.
+pub fn pack_nibbles(nibbles: &[u8]) -> Vec<u8> {
+    nibbles.chunks(2).map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4)).collect()
+}

@@ -3,7 +3,7 @@
 use super::{kernel, parameters, trust};
 use crate::error::Result;
 use crate::ir::{DType, shape};
-use crate::mlx::{Array, Kernel, Launch, Setting, THREADS};
+use crate::mlx::{self, Array, Kernel, Launch, Setting, THREADS};
 
 static KERNEL: Kernel = kernel!("grid_sample", ["grid_sample.h"], strided: false);
 
@@ -59,7 +59,8 @@ impl Sampling {
         let applies =
             (1..=3).contains(&axes) && [x, grid].iter().all(|it| it.dtype() != DType::F64 && !it.is_empty());
         match applies && trust::allows(&KERNEL, settings, trial)? {
-            true => launch(x, channels, grid, settings),
+            true => launch(x, channels, grid, settings)
+                .inspect(|y| mlx::count_elements(y.size() * (self.interpolation as i64).pow(axes as u32))),
             false => compose(self, &x.move_axis(channels, last)?, grid)?.move_axis(last, channels),
         }
     }

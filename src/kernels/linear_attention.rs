@@ -3,7 +3,7 @@
 use super::{kernel, parameters, trust};
 use crate::error::Result;
 use crate::ir::{DType, shape};
-use crate::mlx::{Array, Kernel, Launch, Setting};
+use crate::mlx::{self, Array, Kernel, Launch, Setting};
 
 static KERNEL: Kernel = kernel!("linear_attention", [], strided: false);
 
@@ -89,6 +89,7 @@ impl LinearAttention {
     fn launch(&self, settings: &[(&'static str, Setting)]) -> Result<[Array; 2]> {
         let ([batch, tokens, heads, width], dtype) =
             (shape::dims(self.values.shape(), "V")?, self.state.dtype());
+        mlx::count_elements(tokens * self.state.size());
         // As the model has them, which undoes the split into heads.
         let whole = |it: &Array| it.reshape(&[batch, tokens, it.shape()[2] * it.shape()[3]]);
         KERNEL.launch(&Launch {

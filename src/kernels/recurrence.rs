@@ -4,7 +4,7 @@ use super::{kernel, parameters, trust};
 use crate::error::Result;
 use crate::ir::DType::{F32, I32};
 use crate::ir::shape;
-use crate::mlx::{Array, Kernel, Launch, Setting, THREADS};
+use crate::mlx::{self, Array, Kernel, Launch, Setting, THREADS, Work};
 
 static KERNEL: Kernel = kernel!("recurrence", ["recurrence.h"], strided: false);
 
@@ -124,6 +124,14 @@ impl<F: GateFunction> Recurrence<'_, F> {
             .lengths
             .clone()
             .map_or_else(|| Array::vector(I32, vec![steps; batch.max(8) as usize]), Ok)?;
+        let weights = steps.saturating_mul(self.weights.size());
+        mlx::count_work(Work {
+            elements: 4 * self.products.size(),
+            multiplications: weights.saturating_mul(batch),
+            weights,
+            turns: steps,
+            weights_on_one_core: weights / directions,
+        });
         let (mut outputs, mut states) = (Vec::new(), self.states.clone());
         for first in (0..steps).step_by(most_steps as usize) {
             let count = most_steps.min(steps - first);

@@ -4,7 +4,7 @@ use super::{kernel, parameters, trust};
 use crate::error::Result;
 use crate::ir::DType::{F32, I32};
 use crate::ir::shape;
-use crate::mlx::{Array, Kernel, Launch, THREADS};
+use crate::mlx::{self, Array, Kernel, Launch, THREADS};
 
 static KERNEL: Kernel = kernel!("resample", [], strided: false);
 
@@ -28,6 +28,7 @@ fn launch(x: &Array, axis: usize, sources: &Array, weights: &Array) -> Result<Ar
     let [places, taps] = shape::dims(sources.shape(), "the taps")?;
     let result = shape::splice(x.shape(), axis, &[places]);
     let sizes = [shape::size(&result)?, x.shape()[axis], places, shape::size(&x.shape()[axis + 1..])?, taps];
+    mlx::count_elements(sizes[0] * taps);
     let [y] = KERNEL.launch(&Launch {
         settings: &[],
         inputs: &[("x", x), ("sources", sources), ("weights", weights), ("sizes", &parameters(I32, &sizes)?)],

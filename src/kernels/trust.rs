@@ -26,7 +26,7 @@ pub fn allows(
     settings: &[(&str, Setting)],
     trial: impl FnOnce() -> Result<Vec<(Array, Array)>>,
 ) -> Result<bool> {
-    if !mlx::runs_custom_kernels()? {
+    if !mlx::acts_as_gpu()? {
         return Ok(false);
     }
     let variant = (kernel.name, settings.iter().map(|it| it.1).collect());

@@ -75,7 +75,7 @@ pub(super) fn build_on(
 ) -> Result<Array> {
     let mut raw = sys::mlx_array::default();
     let status = call(&mut raw, stream);
-    super::tally::count_operation();
+    super::tally::count(|it| it.operations += 1);
     // SAFETY: mlx-c left `raw` unset or made it a new handle.
     let result = unsafe { Array::adopt(raw) };
     check(status)?;

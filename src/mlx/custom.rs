@@ -62,7 +62,8 @@ thread_local! {
     static RECENT: RefCell<LruCache<Signature, Tape>> = RefCell::new(LruCache::new(KEPT_LAUNCHES));
 }
 
-pub fn runs_custom_kernels() -> Result<bool> {
+/// In a debug build, tests can make the CPU do so.
+pub fn acts_as_gpu() -> Result<bool> {
     #[cfg(debug_assertions)]
     if super::host_run::is_installed() {
         return Ok(true);

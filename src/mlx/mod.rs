@@ -35,7 +35,7 @@ mod sys {
 
 pub use array::{Array, WeakArray, evaluate, start};
 pub use compile::Formula;
-pub use custom::{Kernel, Launch, Setting, THREADS, runs_custom_kernels};
+pub use custom::{Kernel, Launch, Setting, THREADS, acts_as_gpu};
 pub use device::{Device, has_gpu, has_own_memory, open, recommended_memory};
 pub use lending::{Lender, Loan};
 pub use memory::{
@@ -43,7 +43,7 @@ pub use memory::{
     wait_for_device, with_peak,
 };
 pub use ops::{Combine, Convolution, Mask, Operand, QuantizedMatrix};
-pub use tally::{Tally, operations_built, tallied};
+pub use tally::{Tally, Work, count_elements, count_work, operations_built, tallied};
 pub use tape::{Precomputed, Tape, graph_memory};
 pub use thread::{Promise, require_own_process, run, run_next, run_waiting};
 pub use wait::Wait;

@@ -122,18 +122,17 @@ impl Api {
         unsafe { create(sys::ORT_FAIL, c_string(&format!("ort-mlx: {error}")).as_ptr()) }
     }
 
-    /// The session's configuration entries whose keys begin with `prefix`, without it, sorted.
+    /// The session's configuration entries, sorted.
     ///
     /// # Safety
     /// `options` must be live.
     pub unsafe fn config_entries(
         &self,
         options: *const sys::OrtSessionOptions,
-        prefix: &str,
     ) -> Result<Vec<(String, String)>> {
         let (mut keys, mut values, mut count) = (std::ptr::null(), std::ptr::null(), 0);
         // SAFETY: both lists have `count` C strings, which are copied before the pairs are released.
-        let entries: Vec<_> = unsafe {
+        let mut entries: Vec<_> = unsafe {
             let pairs = get!(self, GetSessionOptionsConfigEntries(options))?;
             self.core.GetKeyValuePairs.inspect(|get| get(pairs, &mut keys, &mut values, &mut count));
             let entries =
@@ -141,12 +140,8 @@ impl Api {
             self.core.ReleaseKeyValuePairs.inspect(|release| release(pairs));
             entries
         };
-        let mut ours: Vec<_> = entries
-            .into_iter()
-            .filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.to_owned(), value)))
-            .collect();
-        ours.sort();
-        Ok(ours)
+        entries.sort();
+        Ok(entries)
     }
 }
 

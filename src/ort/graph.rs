@@ -62,6 +62,20 @@ impl<'a> GraphRef<'a> {
         }
     }
 
+    /// Each domain that the model imports, with its version.
+    pub fn opsets(self) -> Result<Vec<(String, i64)>> {
+        // SAFETY: the graph is live, both lists have room for `count`, and the domains are its C strings.
+        unsafe {
+            let count = get!(self.api, Graph_GetNumOperatorSets(self.raw))?;
+            let (mut domains, mut versions) = (vec![std::ptr::null(); count], vec![0; count]);
+            call!(
+                self.api,
+                Graph_GetOperatorSets(self.raw, domains.as_mut_ptr(), versions.as_mut_ptr(), count)
+            )?;
+            Ok(domains.into_iter().map(|it| text(it)).zip(versions).collect())
+        }
+    }
+
     /// Whether it is a body of a node that ONNX Runtime has yet to expand, such as `SequenceMap`. The API
     /// shows nothing further out than that node.
     pub fn is_in_a_function(self) -> Result<bool> {

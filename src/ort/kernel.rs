@@ -47,7 +47,12 @@ impl<'a> KernelContext<'a> {
     /// The result must not be used while an output is written, since the caller may bind one buffer to both.
     unsafe fn input<'b>(&self, index: usize) -> Result<TensorView<'b>> {
         // SAFETY: the inputs are host tensors that outlive the call.
-        unsafe { value::view(self.api, get!(self.api, KernelContext_GetInput(self.raw, index))?) }
+        unsafe { value::view(self.api, self.raw_input(index)?) }
+    }
+
+    pub(super) fn raw_input(&self, index: usize) -> Result<*const sys::OrtValue> {
+        // SAFETY: the context is live.
+        unsafe { get!(self.api, KernelContext_GetInput(self.raw, index)) }
     }
 }
 

@@ -8,6 +8,7 @@ mod attribute;
 mod graph;
 mod kernel;
 mod logger;
+mod nested;
 mod stopping;
 mod value;
 
@@ -28,4 +29,5 @@ pub use api::{Api, Version};
 pub use graph::{GraphCopy, GraphRef, NodeRef};
 pub use kernel::KernelContext;
 pub use logger::Logger;
+pub use nested::Nested;
 pub use stopping::{Runs, Watch};

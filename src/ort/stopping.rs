@@ -9,7 +9,7 @@ use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::api::{call, get};
-use super::{Api, sys};
+use super::{Api, Nested, sys};
 use crate::error::{Error, Result};
 use crate::memory::lock;
 
@@ -35,6 +35,12 @@ impl Runs {
     /// `options` must live until this thread calls `end`.
     pub unsafe fn begin(&self, options: *const sys::OrtRunOptions) {
         lock(&self.0).push(Run { thread: thread::current().id(), options });
+    }
+
+    /// Of this thread's run. Null on a worker thread of parallel execution mode.
+    pub(super) fn own_options(&self) -> *const sys::OrtRunOptions {
+        let own = thread::current().id();
+        lock(&self.0).iter().find(|run| run.thread == own).map_or(std::ptr::null(), |run| run.options)
     }
 
     pub fn end(&self) {
@@ -79,37 +85,20 @@ impl<'a> Watch<'a> {
 
 struct Probe {
     api: Api,
-    environment: *mut sys::OrtEnv,
-    options: *mut sys::OrtSessionOptions,
-    session: *mut sys::OrtSession,
+    session: Nested,
     binding: *mut sys::OrtIoBinding,
 }
 
-// SAFETY: none of these objects belongs to a thread.
+// SAFETY: the binding belongs to no thread.
 unsafe impl Send for Probe {}
 
 impl Probe {
     fn new(api: Api) -> Result<Self> {
-        let mut it = Self {
-            api,
-            environment: null_mut(),
-            options: null_mut(),
-            session: null_mut(),
-            binding: null_mut(),
-        };
-        // SAFETY: each object is made before it is used, and `drop` releases those that were made.
+        let mut it = Self { api, session: Nested::open(api, MODEL, 1, &[])?, binding: null_mut() };
+        // SAFETY: the session is live, and `drop` releases the binding.
         unsafe {
-            // This is one more reference to the process's environment, whose settings stay as they are.
-            it.environment = get!(api, CreateEnv(sys::ORT_LOGGING_LEVEL_FATAL, c"ort-mlx".as_ptr()))?;
-            it.options = get!(api, CreateSessionOptions())?;
-            call!(api, SetIntraOpNumThreads(it.options, 1))?;
-            call!(api, SetSessionLogSeverityLevel(it.options, sys::ORT_LOGGING_LEVEL_FATAL as i32))?;
-            it.session = get!(
-                api,
-                CreateSessionFromArray(it.environment, MODEL.as_ptr().cast(), MODEL.len(), it.options)
-            )?;
             // A plain `Run` would take the options' adapters for inputs, and fail on those.
-            it.binding = get!(api, CreateIoBinding(it.session))?;
+            it.binding = get!(api, CreateIoBinding(it.session.raw))?;
             let allocator: *mut sys::OrtAllocator = get!(api, GetAllocatorWithDefaultOptions())?;
             let host: *const sys::OrtMemoryInfo = get!(api, AllocatorGetInfo(allocator))?;
             call!(api, BindOutputToDevice(it.binding, c"y".as_ptr(), host))?;
@@ -120,20 +109,14 @@ impl Probe {
     /// Any other failure comes from settings that suit only the caller's session.
     fn is_stopped(&self, run: &Run) -> bool {
         // SAFETY: the session and its binding are live, and so are the options of a listed run.
-        let result = unsafe { call!(self.api, RunWithBinding(self.session, run.options, self.binding)) };
+        let result = unsafe { call!(self.api, RunWithBinding(self.session.raw, run.options, self.binding)) };
         matches!(result, Err(Error::Ort(message)) if message.contains("terminate flag"))
     }
 }
 
 impl Drop for Probe {
     fn drop(&mut self) {
-        let core = self.api.core;
-        // SAFETY: each is ours or null, which these functions accept.
-        unsafe {
-            core.ReleaseIoBinding.inspect(|release| release(self.binding));
-            core.ReleaseSession.inspect(|release| release(self.session));
-            core.ReleaseSessionOptions.inspect(|release| release(self.options));
-            core.ReleaseEnv.inspect(|release| release(self.environment));
-        }
+        // SAFETY: it is ours or null, which the function accepts.
+        self.api.core.ReleaseIoBinding.inspect(|release| unsafe { release(self.binding) });
     }
 }

@@ -5,7 +5,7 @@ pub mod held;
 mod mirrors;
 mod outputs;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 pub use outputs::{Buffers, Output};
 
@@ -13,12 +13,12 @@ use self::caches::{Fed, Update};
 use self::held::Holdings;
 use self::mirrors::Mirrors;
 use crate::error::{Error, Result};
-use crate::exec::{Call, Ending, MayGoOn, Partition, Precautions, make_readable};
+use crate::exec::{Call, Ending, MayGoOn, Partition, Precautions, Survey, make_readable};
 use crate::ir::TensorView;
 use crate::log::Level;
 use crate::lowering::{CallerCache, Value};
-use crate::memory::Cache;
-use crate::mlx::{Array, Lender, Loan};
+use crate::memory::{Cache, lock};
+use crate::mlx::{self, Array, Lender, Loan};
 use crate::options::KvCache;
 use crate::report;
 
@@ -56,6 +56,36 @@ impl Boundary {
 
     pub fn run(&self, caller: &mut dyn Caller, may_go_on: MayGoOn) -> Result<()> {
         self.partition.admitted(|| self.run_with(Precautions::default(), caller, may_go_on))
+    }
+
+    pub fn partition(&self) -> &Partition {
+        &self.partition
+    }
+
+    /// Builds the call's graph and drops it, computing only what later shapes depend on. A loop is left once
+    /// the survey so far is `enough`.
+    pub fn survey(
+        &self,
+        caller: &dyn Caller,
+        may_go_on: MayGoOn,
+        enough: &(dyn Fn(Survey) -> bool + Sync),
+    ) -> Result<Survey> {
+        let (fed, survey) = (Fed::new(caller.inputs()?, None), Mutex::<Survey>::default());
+        lock(&survey).bytes = fed.inputs.iter().map(|it| it.bytes().len() as i64).sum();
+        let go_on = || if enough(*lock(&survey)) { Err(Error::Surveyed) } else { may_go_on() };
+        self.partition.admitted(|| {
+            let (inputs, _loans) = self.take_in(&fed.inputs)?;
+            match Call::surveying(&self.partition, &survey, &go_on).make(inputs, &fed, Ending::Lazy) {
+                Ok((outputs, _)) => {
+                    lock(&survey).bytes += outputs.iter().map(|it| it.device_bytes() as i64).sum::<i64>();
+                    // A loop's last turns may still be reading the inputs.
+                    mlx::run(self.partition.settings().device, mlx::wait_for_device)
+                }
+                Err(error) if matches!(error.cause(), Error::Surveyed) => Ok(()),
+                Err(error) => Err(error),
+            }
+        })?;
+        Ok(*lock(&survey))
     }
 
     fn run_with(&self, precautions: Precautions, caller: &mut dyn Caller, may_go_on: MayGoOn) -> Result<()> {

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use super::{Boundary, Caller, count_copy, mirrors};
 use crate::error::{Error, Result};
+use crate::ir::{TensorView, pack_nibbles};
 use crate::lowering::Value;
 
 pub struct Output {
@@ -31,11 +32,19 @@ pub(super) fn open<'a>(caller: &'a mut dyn Caller, output: &Output) -> Result<Bu
     caller.output(output).inspect(|buffers| mirrors::forget(&mirrors::addresses(buffers.memory)))
 }
 
-fn pack(nibbles: &[u8]) -> Vec<u8> {
-    nibbles.chunks(2).map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4)).collect()
-}
-
 impl Boundary {
+    /// For results that MLX did not compute.
+    pub fn deliver_copies(&self, caller: &mut dyn Caller, tensors: &[TensorView]) -> Result<()> {
+        for (index, tensor) in tensors.iter().enumerate() {
+            let bytes = tensor.bytes();
+            let bytes: Cow<_> =
+                if tensor.dtype().bits() == 4 { pack_nibbles(bytes).into() } else { bytes.into() };
+            open(caller, &Output { index, shape: tensor.shape().into(), bytes: bytes.len(), past: None })?
+                .fill(&bytes);
+        }
+        Ok(())
+    }
+
     /// All outputs but the caches. The values must be readable.
     pub(super) fn deliver(&self, caller: &mut dyn Caller, values: Vec<Value>) -> Result<()> {
         let plan = self.partition.plan();
@@ -52,7 +61,7 @@ impl Boundary {
                 }
                 other => {
                     let bytes = readable_bytes(&other)?;
-                    let bytes = if is_packed { pack(&bytes).into() } else { bytes };
+                    let bytes = if is_packed { pack_nibbles(&bytes).into() } else { bytes };
                     open(caller, &output(&other.shape(), bytes.len()))?.fill(&bytes);
                 }
             }

@@ -126,7 +126,10 @@ def run(args: argparse.Namespace) -> Result:
     with report.collecting() as events:
         session = model.on_mlx(path, options)
     feed, placement = model.make_feed(session, args.inputs, args.dim), report.placement_from(events)
-    session.run(None, feed)
+    with report.collecting() as ran:
+        session.run(None, feed)
+    if args.profile and report.small_calls(ran):
+        session = model.on_mlx(path, model.without_small_calls(options))
     by_node = _profile(session, feed, args.profile) if args.profile else []
     del session
     with progress("providers timed", len(_providers())) as bar:
@@ -138,6 +141,7 @@ def run(args: argparse.Namespace) -> Result:
     device = "cpu" if options.get("device", "").lower() == "cpu" else get_device()
     heading = ["Provider", "Run, ms", "10th to 90th", "Load, ms", "First run, ms", "Peak memory, MiB"]
     parts = [f"{placement.summary()}; device: {device}", table([heading, *map(_row, results)])]
+    parts += report.small_calls(ran)
     parts += [f"{it['provider']} failed: {it['error']}" for it in results if "error" in it]
     if args.profile:
         parts.append(

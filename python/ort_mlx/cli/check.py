@@ -20,8 +20,9 @@ def run(args: argparse.Namespace) -> Result:
     options = dict(args.option)
     with report.collecting() as events:
         session = model.on_mlx(model.find(args.model), options)
-    if args.inputs or args.dim:
-        session.run(None, model.make_feed(session, args.inputs, args.dim))
+    with report.collecting() as ran:
+        if args.inputs or args.dim:
+            session.run(None, model.make_feed(session, args.inputs, args.dim))
     placement = report.placement_from(events)
     device = "cpu" if options.get("device", "").lower() == "cpu" else get_device()
     if args.html:
@@ -31,7 +32,12 @@ def run(args: argparse.Namespace) -> Result:
     for node in placement.declined:
         groups[node.op, node.reason].append(node.label)
     declined = sorted(groups.items(), key=lambda it: -len(it[1]))
-    lines = [f"{placement.summary()}; device: {device}"]
+    lines = [f"{placement.summary()}; device: {device}", *report.small_calls(ran)]
+    may_move = sum(it["small_calls"] for it in report.of_kind(events, "loaded"))
+    if may_move and not (args.inputs or args.dim):
+        lines.append(
+            "Calls that are too small for the GPU run on the CPU provider; --inputs or --dim tries one."
+        )
     if placement.fusions:
         lines.append("Fused: " + ", ".join(f"{count} {name}" for name, count in placement.fusions.items()))
     for (op, reason), labels in declined:
@@ -42,6 +48,7 @@ def run(args: argparse.Namespace) -> Result:
         "nodes_on_mlx": len(placement.on_mlx),
         "nodes_on_cpu": len(placement.declined),
         "partitions": [len(it) for it in placement.partitions],
+        "small_calls": len(report.of_kind(ran, "small call")),
         "fusions": placement.fusions,
         "declined": [{"op": op, "reason": reason, "nodes": labels} for (op, reason), labels in declined],
     }

@@ -78,7 +78,7 @@ def _test(body: str, options: dict[str, str]) -> str:
     want = reference.run(None, feed)
     try:
         with report.collecting() as events:
-            session = model.on_mlx(built, options, optimize_fully=False)
+            session = model.on_mlx(built, model.without_small_calls(options), optimize_fully=False)
             share = max(model.difference(session.run(None, feed), want) for _ in range(3))
     except Exception as error:  # noqa: BLE001
         return _failure(error)

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import onnxruntime as ort
 
+from .._library import get_device
 from .._session import session
 
 Feed = dict[str, npt.NDArray[Any]]
@@ -97,6 +98,12 @@ def settings(optimize_fully: bool = True, as_reference: bool = False) -> ort.Ses
 
 def on_mlx(model: str | bytes, options: dict[str, str], optimize_fully: bool = True) -> ort.InferenceSession:
     return session(model, settings(optimize_fully), **options)
+
+
+def without_small_calls(options: dict[str, str]) -> dict[str, str]:
+    """For looking at what MLX computes: by default the CPU provider runs the calls that are too small for a GPU."""
+    is_chosen = options.get("device", "auto").strip().lower() != "auto"
+    return options if is_chosen or get_device() == "cpu" else options | {"device": "gpu"}
 
 
 def on_cpu(model: str | bytes, optimize_fully: bool = True) -> ort.InferenceSession:

@@ -64,4 +64,6 @@ class Model:
         return ort.InferenceSession(self.source, self._settings(optimize_fully), ["CPUExecutionProvider"])
 
     def on_mlx(self, options: dict[str, str]) -> ort.InferenceSession:
-        return session(self.source, self._settings(optimize_fully=False), **options)
+        return session(
+            self.source, self._settings(optimize_fully=False), **model.without_small_calls(options)
+        )

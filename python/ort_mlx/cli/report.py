@@ -63,6 +63,15 @@ def of_kind(events: list[Event], kind: str) -> list[Event]:
     return [event for event in events if event["event"] == kind]
 
 
+def small_calls(events: list[Event]) -> list[str]:
+    """A line for each call that ran on the CPU provider."""
+    return [
+        "With these inputs a partition runs on the CPU provider: about {cpu:,.0f} microseconds of work there, "
+        "against {gpu:,.0f} on the GPU. device=gpu keeps it on MLX.".format(**it["estimate"])
+        for it in of_kind(events, "small call")
+    ]
+
+
 def placement_from(events: list[Event]) -> Placement:
     placement = Placement([[Node(**node) for node in it["nodes"]] for it in of_kind(events, "partition")])
     # A graph is offered again after its declined functions were expanded, and the last answer counts.

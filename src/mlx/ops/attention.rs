@@ -91,6 +91,8 @@ impl Array {
             it.attention_fused_on_metal += usize::from(fused_head.is_some());
             it.attention_unfused_on_metal += usize::from(fused_head.is_none());
         });
+        // The softmax is as much work as a hundred more terms.
+        tally::count_product(&scores, sizes.head + value_head + 100, 0);
         let backend = device::selected()?.backend;
         if fused_head.is_none() || backend == Backend::Cpu {
             guard::tensor(&scores, self.dtype())?;

@@ -5,6 +5,7 @@ use crate::error::Result;
 use crate::ir::shape;
 use crate::mlx::call::{build, int, ints};
 use crate::mlx::guard::{self, Fault, Primitive};
+use crate::mlx::tally;
 use crate::mlx::{Array, Operand};
 
 /// Each list has one entry for each of the one to three spatial axes.
@@ -89,9 +90,10 @@ impl Array {
         let lists = lists.iter().map(|list| ints(list)).collect::<Result<Vec<_>>>()?;
         assert!(lists.iter().all(|list| list.len() == spatial));
         let [strides, before, after, kernel, input] = std::array::from_fn(|at| lists[at].as_ptr());
-        build!([&x, &w] mlx_conv_general(
+        let y = build!([&x, &w] mlx_conv_general(
             x.raw(), w.raw(), strides, spatial, before, spatial, after, spatial, kernel, spatial, input, spatial, groups, false
-        ))?
-        .cast(self.dtype())
+        ))?;
+        tally::count_product(y.shape(), w.size() / w.shape()[0], w.size());
+        y.cast(self.dtype())
     }
 }

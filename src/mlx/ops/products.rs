@@ -8,7 +8,7 @@ use crate::ir::{DType, shape};
 use crate::mlx::call::{ArrayList, build, check, int};
 use crate::mlx::device::{self, Backend, Device};
 use crate::mlx::guard::{self, Fault, Primitive};
-use crate::mlx::{Array, Operand, sys};
+use crate::mlx::{Array, Operand, sys, tally};
 
 /// `N` rows of `K` weights, each `scale * q + bias` with one scale and bias for each group in a row.
 pub struct QuantizedMatrix {
@@ -82,6 +82,7 @@ impl Array {
         }
         let wide = kernel_dtype(self.dtype())?;
         let (a, b) = (self.cast(wide)?, other.to_array(self.dtype())?.cast(wide)?);
+        tally::count_product(&result, a.shape()[a.rank() - 1], b.size());
         build!([&a, &b] mlx_matmul(a.raw(), b.raw()))?.cast(self.dtype())
     }
 
@@ -106,6 +107,7 @@ impl Array {
         let wide = kernel_dtype(self.dtype())?;
         let [a, b, c] = [self, other, bias].map(|it| it.to_array(self.dtype())?.cast(wide));
         let (a, b, c) = (a?, b?, c?);
+        tally::count_product(&result, b.shape()[0], b.size());
         build!([&a, &b, &c] mlx_addmm(c.raw(), a.raw(), b.raw(), 1.0, 1.0))?.cast(self.dtype())
     }
 
@@ -124,6 +126,7 @@ impl Array {
         let (x, scales, biases) =
             (self.with_rank(2)?.cast(wide)?, matrix.scales.cast(wide)?, matrix.biases.cast(wide)?);
         let (group, bits, mode) = (given(matrix.group)?, given(matrix.bits)?, c"affine".as_ptr());
+        tally::count_product(&result, groups * matrix.group, rows * groups * matrix.group);
         x.by_rows(|x| build!([x] mlx_quantized_matmul(x.raw(), matrix.words.raw(), scales.raw(), biases.raw(), true, group, bits, mode)))?
             .cast(self.dtype())?
             .reshape(&result)
@@ -135,6 +138,7 @@ impl Array {
         let (wide, turned) = (kernel_dtype(self.dtype())?, matrices.transposed()?);
         Self::product_shape(self.shape(), &turned.shape()[1..])?;
         let (x, turned) = (self.cast(wide)?, turned.to_array(self.dtype())?.cast(wide)?);
+        tally::count_product(chosen.shape(), x.shape()[x.rank() - 2] * shape::size(&turned.shape()[1..])?, 0);
         build!([&x, &turned] mlx_gather_mm(x.raw(), turned.raw(), Self::raw_or_unset(None), chosen.raw(), false))?.cast(self.dtype())
     }
 
@@ -148,6 +152,7 @@ impl Array {
             (self.cast(wide)?, matrices.scales.cast(wide)?, matrices.biases.cast(wide)?);
         let (group, bits, every_row) =
             (given(matrices.group)?, given(matrices.bits)?, Self::raw_or_unset(None));
+        tally::count_product(chosen.shape(), x.shape()[x.rank() - 2] * rows * groups * matrices.group, 0);
         build!([&x, &scales] mlx_gather_qmm(
             x.raw(), matrices.words.raw(), scales.raw(), biases.raw(), every_row, chosen.raw(), true, group, bits, c"affine".as_ptr(), false
         ))?
@@ -162,6 +167,7 @@ impl Array {
         if parts.is_empty() || length == 1 {
             return Ok(parts);
         }
+        tally::count_elements(parts.size() * i64::from(length.ilog2()));
         let (x, length, axis) = (parts.contiguous()?.bit_cast(DType::Complex64)?, int(length)?, int(axis)?);
         let spectrum = match inverse {
             true => build!([&x] mlx_fft_ifft(x.raw(), length, axis, sys::MLX_FFT_NORM_BACKWARD)),
@@ -194,7 +200,14 @@ impl Array {
         let list = ArrayList::new(
             &operands.iter().map(|it| it.to_array(dtype)?.cast(wide)).collect::<Result<Vec<_>>>()?,
         );
-        build!([&operands[0]] mlx_einsum(equation.as_ptr(), list.0))?.cast(dtype)
+        let result = build!([&operands[0]] mlx_einsum(equation.as_ptr(), list.0))?;
+        // In a product of two matrices, each of the three lengths is in two of the arrays.
+        tally::count_product(
+            &operands.iter().map(|it| it.size().isqrt()).collect::<Vec<_>>(),
+            result.size().isqrt(),
+            0,
+        );
+        result.cast(dtype)
     }
 
     /// Of each square matrix in the last two axes. No GPU has this, so it runs on the CPU stream.
