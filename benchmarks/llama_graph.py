@@ -1,5 +1,6 @@
 """A Llama of drawn 4-bit weights, as onnxruntime-genai's builder makes it with `prune_lm_head`."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -43,15 +44,17 @@ ARCHITECTURES = {
 Matrix = tuple[np.ndarray, np.ndarray]
 
 
+def draw_matrix(rng: np.random.Generator, rows: int, columns: int, gain: float = 1) -> Matrix:
+    packed = rng.bit_generator.random_raw(rows * columns * BITS // 64).view(np.uint8)
+    # Scales of either sign keep the products' mean at 0 and their deviation near the gain.
+    scales = (np.float16([-0.2, 0.2]) * gain / columns**0.5)[
+        rng.integers(0, 2, (rows, columns // BLOCK), "i1")
+    ]
+    return packed.reshape(rows, columns // BLOCK, -1), scales
+
+
 def draw_matrices(size: Architecture) -> dict[str, Matrix]:
-    rng = np.random.default_rng(0)
-
-    def draw(rows: int, columns: int) -> Matrix:
-        packed = rng.bit_generator.random_raw(rows * columns * BITS // 64).view(np.uint8)
-        # Scales of either sign keep the products' mean at 0 and their deviation near 1.
-        scales = (np.float16([-0.2, 0.2]) / columns**0.5)[rng.integers(0, 2, (rows, columns // BLOCK), "i1")]
-        return packed.reshape(rows, columns // BLOCK, -1), scales
-
+    draw = functools.partial(draw_matrix, np.random.default_rng(0))
     shapes = {
         "qkv": ((size.heads + 2 * size.key_heads) * HEAD, size.width),
         "o": (size.width, size.width),
@@ -68,15 +71,13 @@ def cache_names(size: Architecture) -> list[str]:
     return [f"{layer}.{kind}" for layer in range(size.layers) for kind in ("key", "value")]
 
 
-class Builder:
-    def __init__(self, size: Architecture, matrices: dict[str, Matrix]) -> None:
-        self.size, self.matrices = size, matrices
+class GraphBuilder:
+    def __init__(self) -> None:
         imports = [helper.make_opsetid("", 22), helper.make_opsetid(MICROSOFT, 1)]
-        self.model = onnx.ModelProto(ir_version=10, opset_import=imports, graph=onnx.GraphProto(name="llama"))
+        self.model = onnx.ModelProto(
+            ir_version=10, opset_import=imports, graph=onnx.GraphProto(name="decoder")
+        )
         self.graph = self.model.graph
-        for name, (packed, scales) in matrices.items():
-            self.constant(packed, f"{name}.packed")
-            self.constant(scales, f"{name}.scales")
 
     def constant(self, value: object, name: str = "") -> str:
         name = name or f"constant{len(self.graph.initializer)}"
@@ -87,6 +88,21 @@ class Builder:
         result, (domain, _, op) = f"value{len(self.graph.node)}", op.rpartition(".")
         self.graph.node.append(helper.make_node(op, inputs, [result, *also], domain=domain, **attributes))
         return result
+
+    def attention_lengths(self) -> list[str]:
+        one = self.constant([1])
+        last = self.node("Sub", self.node("ReduceSum", "attention_mask", one, keepdims=0), one)
+        total = self.node("Gather", self.node("Shape", "attention_mask"), self.constant(1))
+        return [self.node("Cast", it, to=TensorProto.INT32) for it in (last, total)]
+
+
+class Builder(GraphBuilder):
+    def __init__(self, size: Architecture, matrices: dict[str, Matrix]) -> None:
+        super().__init__()
+        self.size, self.matrices = size, matrices
+        for name, (packed, scales) in matrices.items():
+            self.constant(packed, f"{name}.packed")
+            self.constant(scales, f"{name}.scales")
 
     def product(self, x: str, name: str) -> str:
         name = self.size.stored_as(name)
@@ -104,14 +120,11 @@ class Builder:
         return total, self.node(op, stream, x, self.gain(), also=("", "", total), epsilon=EPSILON)
 
     def attention_inputs(self) -> list[str]:
-        one, angles = (
-            self.constant([1]),
-            np.outer(range(POSITIONS), ROPE_BASE ** -(np.arange(0, HEAD, 2) / HEAD)),
-        )
-        last = self.node("Sub", self.node("ReduceSum", "attention_mask", one, keepdims=0), one)
-        total = self.node("Gather", self.node("Shape", "attention_mask"), self.constant(1))
-        lengths = [self.node("Cast", it, to=TensorProto.INT32) for it in (last, total)]
-        return [*lengths, *(self.constant(table(angles).astype("f2")) for table in (np.cos, np.sin))]
+        angles = np.outer(range(POSITIONS), ROPE_BASE ** -(np.arange(0, HEAD, 2) / HEAD))
+        return [
+            *self.attention_lengths(),
+            *(self.constant(table(angles).astype("f2")) for table in (np.cos, np.sin)),
+        ]
 
     def logits(self) -> str:
         size, shared = self.size, self.attention_inputs()

@@ -10,6 +10,7 @@ import numpy as np
 import ort_mlx
 from harness import assert_same
 from ort_mlx.cli import report
+from small_decoders import load
 
 SIZES = {
     "vocab_size": 512,
@@ -109,3 +110,13 @@ def computed_in(provider, precision):
 def assert_near(got, want, provider, precision):
     print(f"largest difference: {np.abs(got - want).max() / np.abs(want).max():.2g} of the largest logit")
     assert_same([got], [want], TOLERANCES[computed_in(provider, precision)])
+
+
+def assert_generates(folder, reference, provider, precision):
+    """In a batch with a shorter text, and then alone, from its cache if that can be rewound."""
+    model, settings = load(folder, prefill_piece=10), {"max_tokens": 8, "end_tokens": [], "logits": True}
+    _other = ort_mlx.generate(model, TOKENS[:3], max_tokens=4, end_tokens=[])
+    for _ in range(3):
+        tokens = list(ort_mlx.generate(model, TOKENS[:PROMPT], **settings))
+        want = logits_of(reference, TOKENS[:PROMPT] + [it.id for it in tokens[:-1]])
+        assert_near(np.array([it.logits for it in tokens]), want, provider, precision)

@@ -25,6 +25,9 @@ def _weights(seed, head):
         "cos": np.cos(angles),
         "sin": np.sin(angles),
         **{name: rng.normal(0, 0.15, (WIDTH, WIDTH)) for name in names},
+        "taps": rng.normal(0, 0.5, (WIDTH, 1, 4)),
+        "gating": rng.normal(0, 0.1, (WIDTH, HEADS)),
+        "tenth": 0.1,
     }
 
 
@@ -73,6 +76,20 @@ _STARTS = {
         visible = And(earlier, real)
         bias = Where(visible, nothing, lowest)""",
 }
+# A convolution and linear attention come before the layers of "grouped".
+_STARTS["hybrid"] = f"""{_STARTS["grouped"].replace("x0 =", "word =")}
+    across = Transpose <perm = [0, 2, 1]> (word)
+    mixed, "present.3.conv" = com.microsoft.CausalConvWithState (across, taps, "", "past.3.conv")
+    back = Transpose <perm = [0, 2, 1]> (mixed)
+    small = Mul(back, tenth)
+    gates = MatMul(word, gating)
+    rate = Sigmoid(gates)
+    fading = Mul(rate, tenth)
+    decay = Neg(fading)
+    read, "present.3.recurrent" = com.microsoft.LinearAttention
+        <q_num_heads = 2, kv_num_heads = 2, scale = 9.0> (small, small, word, "past.3.recurrent", decay, rate)
+    x0 = Add(back, read)"""
+_STATES = {"conv": f"[B, {WIDTH}, 3]", "recurrent": f"[B, {HEADS}, {HEAD}, {HEAD}]"}
 _ENDS = {
     "all": "rows = Identity(final)",
     "last": "row = Gather <axis = 1> (final, minus_one)\n rows = Unsqueeze(row, ones)",
@@ -84,7 +101,7 @@ _ENDS = {
 def build(kind, seed=0, logits="all", attributes="", dtype="f4", extra="", heads=HEADS, **replaced):
     """`extra` is text for nodes that turn `words_by_rows` into the logits."""
     attend, float_type = (
-        {"grouped": _grouped, "joined": _joined}[kind],
+        _joined if kind == "joined" else _grouped,
         {"f4": "float", "f2": "float16"}[dtype],
     )
     layers = "\n".join(
@@ -101,6 +118,9 @@ def build(kind, seed=0, logits="all", attributes="", dtype="f4", extra="", heads
     outputs = [f"{float_type}[B, R, {VOCABULARY}] logits"]
     outputs += [f'{float_type}[B, {heads}, T, {WIDTH // heads}] "present.{it}"' for it in CACHES]
     outputs += [f"{float_type}[B, {HEADS}, S, T] map0"] * (kind == "joined")
+    for name, dims in _STATES.items() if kind == "hybrid" else []:
+        inputs.append(f'{float_type}{dims} "past.3.{name}"')
+        outputs.append(f'{float_type}{dims} "present.3.{name}"')
     text = f"""g ({", ".join(inputs)}) => ({", ".join(outputs)}) {{
         {_STARTS[kind]}
         {layers}
@@ -123,7 +143,9 @@ def save(folder, model, **settings):
     onnx.save(model, folder / "model.onnx")
     settings = {"vocab_size": VOCABULARY, **settings}
     if any(node.op_type == "GroupQueryAttention" for node in model.graph.node):
-        content = {"model": {"context_length": CONTEXT, "decoder": {"filename": "model.onnx"}, **settings}}
+        names = {f"{when}_{it}_names": f"{when}.%d.{it}" for when in ("past", "present") for it in _STATES}
+        decoder = {"filename": "model.onnx", "inputs": names}
+        content = {"model": {"context_length": CONTEXT, "decoder": decoder, **settings}}
         (folder / "genai_config.json").write_text(json.dumps(content))
     else:
         (folder / "config.json").write_text(json.dumps({"n_positions": CONTEXT, **settings}))
@@ -144,7 +166,9 @@ class Reference:
             "position_ids": np.arange(len(tokens))[None],
         }
         for it in self.session.get_inputs():
-            if it.name.startswith("past"):
+            if it.name.endswith(tuple(_STATES)):
+                feed[it.name] = np.zeros((1, *it.shape[1:]), "f2" if "16" in it.type else "f4")
+            elif it.name.startswith("past"):
                 width = it.shape[3] if isinstance(it.shape[3], int) else 64
                 feed[it.name] = np.zeros((1, it.shape[1], 0, width), "f2" if "16" in it.type else "f4")
         taken = {it.name: feed[it.name] for it in self.session.get_inputs()}

@@ -4,12 +4,12 @@ import functools
 import json
 
 import numpy as np
-import ort_mlx
 import pytest
 from model_builder import (
     PROMPT,
     SIZES,
     TOKENS,
+    assert_generates,
     assert_near,
     build,
     logits_of,
@@ -17,7 +17,6 @@ from model_builder import (
     on_mlx_alone,
     save_drawn,
 )
-from small_decoders import load
 
 pytestmark = pytest.mark.full
 
@@ -67,16 +66,6 @@ def source(tmp_path_factory):
             ].numpy()
 
     return make
-
-
-def assert_generates(folder, reference, provider, precision):
-    """In a batch with a shorter text, and then alone from its rewound cache."""
-    model, settings = load(folder, prefill_piece=10), {"max_tokens": 8, "end_tokens": [], "logits": True}
-    _other = ort_mlx.generate(model, TOKENS[:3], max_tokens=4, end_tokens=[])
-    for _ in range(3):
-        tokens = list(ort_mlx.generate(model, TOKENS[:PROMPT], **settings))
-        want = logits_of(reference, TOKENS[:PROMPT] + [it.id for it in tokens[:-1]])
-        assert_near(np.array([it.logits for it in tokens]), want, provider, precision)
 
 
 @pytest.mark.parametrize("precision", ["int4", "fp16", "bf16"])

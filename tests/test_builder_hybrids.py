@@ -5,7 +5,16 @@ import re
 from pathlib import Path
 
 import pytest
-from model_builder import SIZES, assert_near, build, logits_of, on_cpu, on_mlx_alone, save_drawn
+from model_builder import (
+    SIZES,
+    assert_generates,
+    assert_near,
+    build,
+    logits_of,
+    on_cpu,
+    on_mlx_alone,
+    save_drawn,
+)
 
 pytestmark = pytest.mark.full
 
@@ -44,6 +53,7 @@ def test_one_partition_gives_the_cpu_builds_logits(family, provider, precision, 
     build(source, reference, "cpu", "fp32", "exclude_embeds=false")
     build(source, built, provider, precision, "exclude_embeds=false")
     assert_near(logits_of(on_mlx_alone(built)), logits_of(on_cpu(reference)), provider, precision)
+    assert_generates(built, on_cpu(reference), provider, precision)
 
 
 def test_the_manual_lists_the_builders_ops_that_we_lack():

@@ -134,3 +134,12 @@ def test_sampling_outside_sees_nothing_of_the_border(run):
     x, grid = np.full([1, 2, 3, 3], np.inf, "f4"), f32([[[[-3, 0], [0, 4], [0.2, 0.3], [9e9, -9e9]]]])
     node = Node("GridSample", x, grid)
     np.testing.assert_array_equal(run(node.model(), node.feed(), 1)[0][0, :, 0], [[0, 0, np.inf, 0]] * 2)
+
+
+@needs_linear_attention
+@pytest.mark.parametrize("kind", ["f4", "f2"])
+def test_a_causal_convolution_with_its_state(run, kind):
+    for tokens, taps, has_more in (1, 4, True), (2, 4, True), (19, 4, True), (5, 2, False):
+        shapes = [(2, 9, tokens), (9, 1, taps), *[(9,), (2, 9, taps - 1)] * has_more]
+        inputs, activation = (normal(*it, dtype=kind) for it in shapes), "silu" if has_more else "none"
+        agrees(run, Node("ms.CausalConvWithState", *inputs, outputs=2, activation=activation))

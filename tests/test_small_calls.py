@@ -117,7 +117,8 @@ def test_bad_input_gets_our_message_and_the_session_lives(gpu):
 
 
 LOOP = """g (int64 n, float[2] x, float[2] step) => (y, rows, items) {
-    none = SequenceEmpty() y, all, rows = Loop(n, "", x, none) <body = b (int64 i, bool c, float[2] a, seq(float) s)
+    none = SequenceEmpty()
+    y, all, rows = Loop(n, "", x, none) <body = b (int64 i, bool c, float[2] a, seq(float) s)
     => (bool d, float[2] next, seq(float) t, float[2] row) <float[2] own = {0.5, 0.25}> {
         d = Identity(c) m = Mul(a, own) t = Identity(s)
         next = If(c) <then_branch = yes () => (float[2] p) { p = Add(m, step) },

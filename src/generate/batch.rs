@@ -10,6 +10,7 @@ use super::inputs::{Given, Inputs};
 use super::loading::Model;
 use super::running::{Built, Ended, Failure, Running};
 use super::sampling::{self, Choice, Token};
+use super::states::{StateLayout, States};
 use crate::error::Result;
 use crate::exec::{Call, Ending, Precautions};
 use crate::ir::{DType, Tensor};
@@ -21,6 +22,7 @@ use crate::report;
 pub struct Decoder {
     pub model: Arc<Model>,
     pub caches: Vec<Layout>,
+    pub states: Vec<StateLayout>,
 }
 
 #[derive(Deserialize)]
@@ -52,11 +54,18 @@ pub struct Batch {
 #[derive(Default)]
 struct State {
     caches: Caches,
+    recurrent: States,
     /// Where each cache lay after the last step, which shows whether the next one copies it.
     buffers: Vec<usize>,
     running: Option<Running>,
     /// It is only kept in case a later prompt begins alike.
     is_spare: bool,
+}
+
+impl State {
+    fn arrays(&self) -> Vec<Array> {
+        self.caches.arrays().into_iter().chain(self.recurrent.arrays().cloned()).collect()
+    }
 }
 
 impl Outcome {
@@ -75,11 +84,14 @@ impl Batch {
         let batch = Arc::new(Self { decoder, device, state: Mutex::default(), bytes: 0.into() });
         partition.settings().account.add_cache(Arc::<Self>::downgrade(&batch));
         if !sources.is_empty() {
+            let recurrent: Vec<_> =
+                sources.iter().map(|it| (lock(&it.0.state).recurrent.clone(), it.1)).collect();
             let sources: Vec<_> = sources.iter().map(|it| (lock(&it.0.state).caches.share(), it.1)).collect();
             let state = &mut *lock(&batch.state);
             mlx::run(device, || {
                 state.caches = Caches::joined(&sources)?;
-                mlx::evaluate(&state.caches.arrays())?;
+                state.recurrent = States::joined(&recurrent)?;
+                mlx::evaluate(&state.arrays())?;
                 state.buffers =
                     state.caches.growing(&batch.decoder.caches).iter().map(Array::buffer_id).collect();
                 batch.note_size(state);
@@ -141,12 +153,12 @@ impl Batch {
     pub fn set_spare(&self, is_spare: bool) -> bool {
         let mut state = lock(&self.state);
         state.is_spare = is_spare;
-        !state.caches.arrays().is_empty()
+        !state.arrays().is_empty()
     }
 
     /// Keeps the caches and chooses the tokens. The other outputs go, so that nothing else holds a cache.
-    fn build(&self, call: &Call, state: &State, step: &Step, data: &[u8]) -> Result<Built> {
-        let Decoder { model, caches: layouts } = &*self.decoder;
+    fn build(&self, call: &Call, state: &mut State, step: &Step, data: &[u8]) -> Result<Built> {
+        let Decoder { model, caches: layouts, states } = &*self.decoder;
         let chosen = state.running.as_ref().map(Running::chosen);
         let given = Given {
             names: &model.inputs,
@@ -156,9 +168,14 @@ impl Batch {
             caches: &state.caches,
             held: &step.extent.held,
         };
-        let value = |position| match layouts.iter().find(|it| it.input == position) {
-            Some(layout) => state.caches.past(layout, &step.extent),
-            None => given.input(position)?.value(data, chosen),
+        let value = |position| {
+            if let Some(layout) = layouts.iter().find(|it| it.input == position) {
+                return state.caches.past(layout, &step.extent);
+            }
+            match states.iter().find(|it| it.input == position) {
+                Some(layout) => state.recurrent.past(layout, &step.extent.held),
+                None => given.input(position)?.value(data, chosen),
+            }
         };
         let mut inputs = (0..model.inputs.len()).map(value).collect::<Result<Vec<_>>>()?;
         inputs.extend(model.takes_rows.then(|| Tensor::vector(DType::I64, [-step.wanted_rows()]).into()));
@@ -173,7 +190,11 @@ impl Batch {
                 &model.outputs[layout.output],
             )?;
         }
-        state.caches.arrays().iter().for_each(|buffer| pending.compute(buffer));
+        for layout in states {
+            let (present, name) = (&outputs[layout.output], &model.outputs[layout.output]);
+            state.recurrent.keep(layout, step.extent.held.len(), present, name)?;
+        }
+        state.arrays().iter().for_each(|buffer| pending.compute(buffer));
         let unlisted = chosen.map(|it| &it.tokens);
         let chosen = sampling::choose(&outputs[0].to_array()?, &step.choices, unlisted, &mut pending)?;
         let (caches, used_tapes) = (state.caches.growing(layouts), call.used_tapes());
@@ -181,7 +202,7 @@ impl Batch {
     }
 
     fn note_size(&self, state: &State) {
-        self.bytes.store(state.caches.arrays().iter().map(Array::byte_size).sum(), Relaxed);
+        self.bytes.store(state.arrays().iter().map(Array::byte_size).sum(), Relaxed);
     }
 
     fn note_end(&self, state: &mut State, Ended { tokens, started }: Ended) -> Vec<Token> {

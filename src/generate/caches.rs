@@ -49,7 +49,7 @@ impl Extent {
 /// Rows of one sequence that move to another batch.
 #[derive(Clone, Copy, Deserialize)]
 pub struct Move {
-    sequence: i64,
+    pub sequence: i64,
     /// How many sequences its batch has.
     sequences: i64,
     from: i64,

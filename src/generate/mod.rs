@@ -9,6 +9,7 @@ pub mod loading;
 mod objects;
 mod running;
 mod sampling;
+mod states;
 
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ use self::inputs::{Given, Inputs, Sent};
 use self::loading::{Model, Wanted};
 use self::objects::Named;
 use self::sampling::Choice;
+use self::states::{StateForm, StateLayout};
 use crate::error::{Error, Result};
 use crate::exec::{Call, Ending, Pending, Precautions};
 use crate::mlx::{self, Array};
@@ -31,10 +33,11 @@ use crate::options::Options;
 enum Request {
     BeginLoading(Wanted),
     EndLoading {},
-    /// Each cache with the names of its past and present.
+    /// Each cache and state with the names of its past and present.
     Decoder {
         model: Named<Model>,
         caches: Vec<(String, String, Form)>,
+        states: Vec<(String, String, StateForm)>,
     },
     /// Calls a model without caches, and holds its results.
     Call {
@@ -80,9 +83,14 @@ pub fn serve(request: &[u8], data: &[u8]) -> Result<serde_json::Value> {
             let describe = |model: Model| json!({ "inputs": model.inputs, "outputs": model.outputs, "id": objects::add(Arc::new(model)) });
             json!({ "traits": traits, "models": models.into_iter().map(describe).collect::<Vec<_>>() })
         }
-        Request::Decoder { model, caches } => {
+        Request::Decoder { model, caches, states } => {
             let caches = caches.iter().map(|(past, present, form)| layout(&model.0, past, present, *form));
-            let decoder = Decoder { caches: caches.collect::<Result<_>>()?, model: model.0 };
+            let state = |(past, present, form): (String, String, _)| {
+                places(&model.0, &past, &present).map(|(input, output)| StateLayout { input, output, form })
+            };
+            let (caches, states) =
+                (caches.collect::<Result<_>>()?, states.into_iter().map(state).collect::<Result<_>>()?);
+            let decoder = Decoder { caches, states, model: model.0 };
             let are_paired = decoder.caches.iter().all(|it| it.is_paired);
             json!({ "are_paired": are_paired, "id": objects::add(Arc::new(decoder)) })
         }
@@ -110,13 +118,17 @@ pub fn serve(request: &[u8], data: &[u8]) -> Result<serde_json::Value> {
     })
 }
 
-fn layout(model: &Model, past: &str, present: &str, form: Form) -> Result<Layout> {
+/// Among the inputs, and among the outputs.
+fn places(model: &Model, past: &str, present: &str) -> Result<(usize, usize)> {
     let find = |names: &[String], name: &str| {
         let position = names.iter().position(|it| it == name);
         position.ok_or_else(|| Error::Internal(format!("the partition has no \"{name}\"")))
     };
-    let (input, output, partition) =
-        (find(&model.inputs, past)?, find(&model.outputs, present)?, model.partition()?);
+    Ok((find(&model.inputs, past)?, find(&model.outputs, present)?))
+}
+
+fn layout(model: &Model, past: &str, present: &str, form: Form) -> Result<Layout> {
+    let ((input, output), partition) = (places(model, past, present)?, model.partition()?);
     let plan = partition.plan();
     Ok(Layout { input, output, form, is_paired: plan.slots[plan.inputs[input]].present.is_some() })
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod blockwise;
+mod causal_conv;
 mod grid;
 mod heads;
 mod linear_attention;
@@ -14,6 +15,7 @@ mod trust;
 
 pub use attention::AttentionGradient;
 pub use blockwise::{BLOCK, dequantize, quantize};
+pub use causal_conv::CausalConv;
 pub use grid::{Border, Interpolation, Sampling};
 pub use heads::{NewTokens, Tables};
 pub use linear_attention::LinearAttention;

@@ -42,7 +42,7 @@ pub use memory::{
     Layout, active_memory, limit_spare_memory, limit_wired_memory, release_spare_memory, spare_memory,
     wait_for_device, with_peak,
 };
-pub use ops::{Combine, Convolution, Mask, Operand, QuantizedMatrix};
+pub use ops::{Chosen, Combine, Convolution, Mask, Operand, QuantizedMatrix};
 pub use tally::{Tally, Work, count_elements, count_work, operations_built, tallied};
 pub use tape::{Precomputed, Tape, graph_memory};
 pub use thread::{Promise, require_own_process, run, run_next, run_waiting};

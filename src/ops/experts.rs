@@ -8,7 +8,7 @@ use super::{Op, microsoft};
 use crate::error::{Decline, Result, bail, ensure};
 use crate::ir::{Types, shape};
 use crate::lowering::{Context, In, Lowering, Reader};
-use crate::mlx::{Array, QuantizedMatrix};
+use crate::mlx::{Array, Chosen, QuantizedMatrix};
 
 pub const OPS: &[Op] = &[
     microsoft("MoE", moe).limits("No third matrix or sparse mixer. SwiGLU needs `swiglu_fusion` 1."),
@@ -16,9 +16,13 @@ pub const OPS: &[Op] = &[
         .limits("As MoE, with integer weights in blocks of a multiple of 32, and no `router_weights`."),
 ];
 
-/// Multiplies `[tokens, 1 or k, 1, in]` by the matrices that `[tokens, k]` chooses.
-/// The last argument is how many experts the router has.
-type Product = Box<dyn Fn(&Context, &Array, &Array, i64) -> Result<Array> + Send + Sync>;
+/// From this many pairs of a token and an expert on, they are sorted by expert, so that its weights are read once.
+const FEWEST_SORTED: i64 = 64;
+/// CUDA's product of sorted rows takes no more.
+const MOST_SORTED_EXPERTS: i64 = 1024;
+
+/// Multiplies rows `[..., 1, in]` by their chosen matrices. The last argument is how many experts the router has.
+type Product = Box<dyn Fn(&Context, &Array, &Chosen, i64) -> Result<Array> + Send + Sync>;
 
 struct Layer {
     product: Product,
@@ -34,11 +38,11 @@ fn check_count(weights: &[i64], experts: i64) -> Result<()> {
 }
 
 impl Layer {
-    fn apply(&self, cx: &Context, x: &Array, chosen: &Array, experts: i64) -> Result<Array> {
+    fn apply(&self, cx: &Context, x: &Array, chosen: &Chosen, experts: i64) -> Result<Array> {
         let y = (self.product)(cx, x, chosen, experts)?;
         let Some(bias) = cx.optional(self.bias)? else { return Ok(y) };
-        shape::expect(bias.shape(), &[experts, y.shape()[3]], "the experts' bias")?;
-        y.add(bias.take(chosen, 0)?.insert_axis(2)?)
+        shape::expect(bias.shape(), &[experts, y.shape()[y.rank() - 1]], "the experts' bias")?;
+        y.add(bias.insert_axis(1)?.take(&chosen.indices, 0)?)
     }
 }
 
@@ -62,9 +66,13 @@ fn read_activation(node: &mut Reader) -> Result<Between, Decline> {
     ensure!(fusion == 1, "swiglu_fusion is {fusion}, supported: 1");
     Ok(Box::new(move |x| {
         x.widened(|x| {
-            let pairs = x.split_axis(3, &[x.shape()[3] / 2, 2])?;
-            let gate = Activation::Swish(alpha).of(&pairs.select(4, 0)?.minimum(limit)?)?;
-            gate.mul(pairs.select(4, 1)?.clamp(-limit, limit)?.add(beta)?)
+            let last = x.rank() - 1;
+            let pairs = x.split_axis(last, &[x.shape()[last] / 2, 2])?;
+            let (mut gate, mut linear) = (pairs.select(last + 1, 0)?, pairs.select(last + 1, 1)?);
+            if limit < f64::INFINITY {
+                (gate, linear) = (gate.minimum(limit)?, linear.clamp(-limit, limit)?);
+            }
+            Activation::Swish(alpha).of(&gate)?.mul(if beta == 0.0 { linear } else { linear.add(beta)? })
         })
     }))
 }
@@ -92,9 +100,22 @@ fn mixture(node: &mut Reader, x: In, [up, down]: [Layer; 2], renormalize: bool) 
         } else {
             logits.softmax(1)?.take_along(&chosen, 1)?
         };
-        let hidden = up.apply(cx, &rows.split_axis(0, &[tokens, 1, 1])?, &chosen, experts)?;
-        let hidden = activation(&marked(&hidden)?)?;
-        let answers = down.apply(cx, &hidden, &chosen, experts)?;
+        let through_experts = |rows: &Array, chosen: Chosen| {
+            let hidden = activation(&marked(&up.apply(cx, rows, &chosen, experts)?)?)?;
+            down.apply(cx, &hidden, &chosen, experts)
+        };
+        let answers = if chosen.size() < FEWEST_SORTED || experts > MOST_SORTED_EXPERTS {
+            through_experts(
+                &rows.split_axis(0, &[tokens, 1, 1])?,
+                Chosen { indices: chosen, are_sorted: false },
+            )
+        } else {
+            let (chosen, rows) = (chosen.flatten()?, rows.insert_axis(1)?);
+            let order = chosen.argsort(0)?;
+            let sorted = Chosen { indices: chosen.take(&order, 0)?, are_sorted: true };
+            let answers = through_experts(&rows.take(&order.div_flooring(count)?, 0)?, sorted)?;
+            answers.take(&order.argsort(0)?.reshape(&[tokens, count])?, 0)
+        }?;
         answers
             .widened(|answers| answers.mul(shares.reshape(&[tokens, count, 1, 1])?)?.sum(&[1]))?
             .reshape(x.shape())

@@ -1,10 +1,9 @@
 //! The layers of hybrid decoders that carry a fixed-size state in place of a growing cache.
 
-use super::activation::Activation;
 use super::{Op, microsoft};
 use crate::error::{Decline, Error, Result, ensure};
 use crate::ir::{Types, shape};
-use crate::kernels::LinearAttention;
+use crate::kernels::{CausalConv, LinearAttention};
 use crate::lowering::{Lowering, Reader};
 use crate::mlx::Array;
 
@@ -34,20 +33,13 @@ fn causal_conv(node: &mut Reader) -> Result<Lowering, Decline> {
     let swish = node.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
     node.makes_outputs(2);
     Ok(Lowering::many(move |cx| {
-        let ([batch, channels, length], [_, _, taps]) =
+        let ([batch, channels, _], [_, _, taps]) =
             (shape::dims(&cx.shape(x), "the input")?, shape::dims(&cx.shape(weights), "the weights")?);
         shape::expect(&cx.shape(weights), &[channels, 1, taps.max(1)], "the weights")?;
         let state = cx.optional(state)?.map_or(Array::zeros(&[batch, channels, taps - 1], x.dtype), Ok)?;
         shape::expect(state.shape(), &[batch, channels, taps - 1], "the state")?;
-        let (history, weights) = (Array::concat(&[state, cx.array(x)?], 2)?, cx.array(weights)?.widen()?);
-        let mut y = cx
-            .optional(bias)?
-            .map_or(Array::scalar(0, weights.dtype()), |bias| bias.widen()?.reshape(&[channels, 1]))?;
-        for tap in 0..taps {
-            y = y.add(history.narrow(2, tap, length)?.widen()?.mul(weights.select(2, tap)?)?)?;
-        }
-        let y = if swish { Activation::Swish(1.0).of(&y)? } else { y };
-        Ok([y.cast(x.dtype)?, history.narrow(2, length, taps - 1)?])
+        let bias = cx.optional(bias)?.map(|it| it.reshape(&[channels, 1, 1])).transpose()?;
+        CausalConv { x: cx.array(x)?, weights: cx.array(weights)?, bias, state, swish }.run()
     }))
 }
 

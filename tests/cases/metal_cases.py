@@ -149,6 +149,24 @@ def case_bias_that_cancels_a_half_product() -> Case:
     return one_feed("y = Gemm(a, b, c)", {"a": np.full((1, 2), 256, "f2")}, **weights)
 
 
+def _sorted_experts(tokens: int, width: int) -> Case:
+    draw, rng = Draw(0), np.random.default_rng(0)
+    weights = {
+        "w": rng.integers(0, 256, (4, width, width // 2), "u1"),
+        "s": draw(4, width, width // 32, std=0.02),
+    }
+    body = 'y = com.microsoft.QMoE <k = 1, block_size = 32> (x, router, w, s, "", w, s)'
+    return one_feed(body, {"x": draw(tokens, width), "router": draw(tokens, 4)}, **weights)
+
+
+def case_sorted_experts_of_a_ragged_width() -> Case:
+    return _sorted_experts(80, 96)
+
+
+def case_sorted_experts_past_32768_rows() -> Case:
+    return _sorted_experts(32801, 64)
+
+
 # What reading Metal's code left in doubt.
 
 

@@ -201,7 +201,8 @@ def mixture_of_experts(g):
         g.pick(64, 192),
         g.pick("relu", "gelu", "silu", "identity", "swiglu"),
     )
-    x = g.tensor([*g.shape(g.int(1, 2), 1), hidden])
+    # With many tokens, they are sorted by expert.
+    x = g.tensor([*g.shape(g.int(0, 1), 1), g.dim(1, g.pick(5, 80)), hidden])
     inputs, shapes = (
         [x, g.tensor([x.size // hidden, experts])],
         [(inner * (1 + (activation == "swiglu")), hidden), (hidden, inner)],

@@ -101,7 +101,7 @@ def on_mlx(model: str | bytes, options: dict[str, str], optimize_fully: bool = T
 
 
 def without_small_calls(options: dict[str, str]) -> dict[str, str]:
-    """For looking at what MLX computes: by default the CPU provider runs the calls that are too small for a GPU."""
+    """For looking at what MLX computes. By default the CPU provider runs calls that are too small."""
     is_chosen = options.get("device", "auto").strip().lower() != "auto"
     return options if is_chosen or get_device() == "cpu" else options | {"device": "gpu"}
 

@@ -66,8 +66,8 @@ def of_kind(events: list[Event], kind: str) -> list[Event]:
 def small_calls(events: list[Event]) -> list[str]:
     """A line for each call that ran on the CPU provider."""
     return [
-        "With these inputs a partition runs on the CPU provider: about {cpu:,.0f} microseconds of work there, "
-        "against {gpu:,.0f} on the GPU. device=gpu keeps it on MLX.".format(**it["estimate"])
+        "With these inputs a partition runs on the CPU provider: about {cpu:,.0f} microseconds of work "
+        "there, against {gpu:,.0f} on the GPU. device=gpu keeps it on MLX.".format(**it["estimate"])
         for it in of_kind(events, "small call")
     ]
 

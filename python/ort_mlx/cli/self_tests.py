@@ -86,6 +86,8 @@ KERNELS = {
         n, "", "", sum = com.microsoft.SkipSimplifiedLayerNormalization(a, b, g) y = Add(n, sum)""",
     "recurrence": """a = Reshape(k, i[2, 18, 4]) w = Slice(a, i[0], i[12], i[1]) s = Reshape(x, i[16, 6, 4])
         y = GRU <hidden_size = 4, direction = "bidirectional"> (s, w, w)""",
+    "causal_conv": """s = Transpose <perm = [0, 2, 1]> (t) a = Slice(m, i[0], i[4], i[1])
+        w = Unsqueeze(a, i[1]) y, state = com.microsoft.CausalConvWithState <activation = "silu"> (s, w)""",
     "resample": 'y = Resize <mode = "linear"> (x, "", f[1, 1, 2, 0.6])',
     "grid_sample": """grid = Reshape(x, i[2, 12, 8, 2])
         y = GridSample <mode = "cubic", padding_mode = "reflection"> (x, grid)""",

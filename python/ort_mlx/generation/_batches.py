@@ -86,15 +86,16 @@ class HostBatch:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.tokens = decoder, list[Chosen]()
         self.pasts = {it.past: np.zeros((1, it.heads, 0, it.width), it.dtype) for it in decoder.caches}
+        self.pasts |= {it.past: np.zeros((1, *it.dims), it.dtype) for it in decoder.states}
 
     def advance(self, step: Step) -> Outcome:
         decoder, [held] = self.decoder, step.held
         changing = [it for it in decoder.caches if it.grows or not held]
         self.pasts |= {it.past: self.pasts[it.past][:, :, :held] for it in changing}
         feed = {**decoder.feed(step.held, step.added, step.tokens, step.fixed), **self.pasts}
-        wanted = [decoder.names.logits, *(it.present for it in changing)]
-        logits, *presents = decoder.graph.session.run(wanted, feed)
-        self.pasts |= {it.past: present for it, present in zip(changing, presents)}
+        names = {it.past: it.present for it in changing} | {it.past: it.present for it in decoder.states}
+        logits, *presents = decoder.graph.session.run([decoder.names.logits, *names.values()], feed)
+        self.pasts |= zip(names, presents)
         last = logits[:, -len(step.choices) :]
         self.tokens = request("choose", logits=last, choices=step.choices, device=decoder.device)
         return Outcome()

@@ -27,13 +27,24 @@ class Cache(NamedTuple):
         return self.past, self.present, self._asdict() | {"dtype": TYPE_CODES[self.dtype]}
 
 
+class State(NamedTuple):
+    past: str
+    present: str
+    dtype: str
+    # For one sequence.
+    dims: list[int]
+
+    def described(self) -> tuple[str, str, dict[str, Any]]:
+        return self.past, self.present, {"dtype": TYPE_CODES[self.dtype], "dims": self.dims}
+
+
 class Decoder:
     def __init__(self, graph: Graph, folder: Folder, device: str, prefill_piece: int) -> None:
         self.graph, self.names, self.device = graph, folder.names, device
-        self.caches = [
-            _cache(graph, folder, name) for name in graph.inputs if renamed(name, self.names.caches)
-        ]
-        if not self.caches:
+        self.states = [_state(graph, folder, name) for name in graph.inputs if self.names.next_state(name)]
+        others = [name for name in graph.inputs if not self.names.next_state(name)]
+        self.caches = [_cache(graph, folder, name) for name in others if renamed(name, self.names.caches)]
+        if not self.caches and not self.states:
             raise ValueError(f"{graph.path} takes no cache, expected an export with past keys and values")
         known = [self.names.tokens, self.names.mask, self.names.positions, _HAS_PAST, _CACHE_POSITIONS]
         if folder.encoder:
@@ -41,16 +52,19 @@ class Decoder:
                 ENCODED_MASK,
                 *(it for it in graph.inputs if it.startswith(tuple(self.names.encoded.values()))),
             ]
-        graph.require_only(known + [it.past for it in self.caches])
+        graph.require_only(known + [it.past for it in self.caches] + [it.past for it in self.states])
 
         # A merged decoder's half for later steps may take one token only, and any other branch may be on the
         # text's length, as LongRoPE's is. Such models get their prompt whole, and then one token at a time.
         branches = graph.branches or _HAS_PAST in graph.inputs
         self.takes_any_step = not branches and (graph.counts_rows or not folder.has_square_mask)
+        # A recurrent state cannot give up a token that it has seen.
+        self.can_rewind = self.takes_any_step and not self.states
         self.prefill_piece = prefill_piece if self.takes_any_step else None
         self.handle, self.can_batch = None, False
         if graph.partition:
-            made = request("decoder", model=graph.partition, caches=[it.described() for it in self.caches])
+            caches, states = [it.described() for it in self.caches], [it.described() for it in self.states]
+            made = request("decoder", model=graph.partition, caches=caches, states=states)
             self.handle = Handle(made["id"])
             places_rows = made["are_paired"] if graph.counts_rows else self.names.positions in graph.inputs
             mask = graph.inputs.get(self.names.mask)
@@ -72,9 +86,14 @@ class Decoder:
                 rows[index, first : first + count + added] = 1
             return rows
 
+        def positions() -> Tensor:
+            # A model for images too gives each token a place in time, height and width. Text has them equal.
+            places = np.add.outer(held, np.arange(added))
+            return np.stack([places] * 3) if len(self.graph.inputs[names.positions].shape) == 3 else places
+
         makers: dict[str, Callable[[], Tensor]] = {
             names.mask: mask,
-            names.positions: lambda: np.add.outer(held, np.arange(added)),
+            names.positions: positions,
             _CACHE_POSITIONS: lambda: np.arange(longest, longest + added),
             _HAS_PAST: lambda: np.array([longest > 0]),
         }
@@ -82,6 +101,17 @@ class Decoder:
         if tokens is not None:
             feed[names.tokens] = np.array(tokens)
         return self.graph.typed(feed)
+
+
+def _state(graph: Graph, folder: Folder, past: str) -> State:
+    (dtype, shape), present = graph.inputs[past], folder.names.next_state(past)
+    dims = [it for it in shape[1:] if isinstance(it, int)]
+    if len(dims) + 1 == len(shape) and present in graph.outputs and dtype in TYPE_CODES:
+        return State(past, present, dtype, dims)
+    raise ValueError(
+        f'the input "{past}" of {graph.path} is {dtype} {shape}, '
+        f'expected a state of a fixed size for each sequence that goes on in "{present}"'
+    )
 
 
 def _cache(graph: Graph, folder: Folder, past: str) -> Cache:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 _MERGED, _STATES = "decoder_model_merged", "encoder_hidden_states"
+_STATE_KINDS = ("conv", "recurrent")
 _CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions")
 
 
@@ -20,9 +21,23 @@ class Names:
     logits: str = "logits"
     # How the name of a past begins, and how that of its present does.
     caches: dict[str, str] = field(default_factory=lambda: {"past_key_values": "present"})
+    # For a recurrent state, the whole names, with %d for the layer.
+    states: dict[str, str] = field(default_factory=dict)
     features: str = "input_features"
     # The same for the encoder's outputs, its main one first, and the decoder's inputs that they become.
     encoded: dict[str, str] = field(default_factory=lambda: {"last_hidden_state": _STATES})
+
+    def next_state(self, name: str) -> str:
+        """The output in which that input goes on. Empty if it is no recurrent state."""
+        for past, present in self.states.items():
+            if layer := re.fullmatch(re.escape(past).replace("%d", r"(\d+)"), name):
+                return present.replace("%d", "".join(layer.groups()[:1]))
+        return ""
+
+    @property
+    def presents(self) -> list[str]:
+        """How the names of the outputs that are fed back begin."""
+        return [*self.caches.values(), *(it.partition("%d")[0] for it in self.states.values())]
 
 
 def renamed(name: str, beginnings: dict[str, str]) -> str:
@@ -104,12 +119,14 @@ def _from_genai(path: Path, file: str | None) -> Folder:
         )
         return {a.partition("%d")[0]: b.partition("%d")[0] for a, b in pairs if a and b}
 
+    states = ([given.get(f"{when}_{kind}_names") for when in ("past", "present")] for kind in _STATE_KINDS)
     names = Names(
         given.get(usual.tokens, usual.tokens),
         given.get(usual.mask, usual.mask),
         given.get(usual.positions, usual.positions),
         given.get(usual.logits, usual.logits),
         beginnings("past", "present") or usual.caches,
+        {past: present for past, present in states if past and present},
         given.get("audio_features", "audio_features"),
         {given.get(_STATES, _STATES): _STATES} | beginnings("cross_present", "cross_past"),
     )

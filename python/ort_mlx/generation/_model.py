@@ -86,12 +86,11 @@ class Model:
 
     def _speculation(self, sequence: Sequence, draft: "Model | None") -> Speculation | None:
         if draft is None:
-            return Speculation(Lookup()) if self._decoder.takes_any_step and not self._encoder else None
+            return Speculation(Lookup()) if self._decoder.can_rewind and not self._encoder else None
         for model in self, draft:
-            if model._encoder or not model._decoder.takes_any_step:
-                raise ValueError(
-                    f"{model._decoder.graph.path} takes one token at a time, so it cannot speculate"
-                )
+            if model._encoder or not model._decoder.can_rewind:
+                cause = "has a recurrent state" if model._decoder.states else "takes one token at a time"
+                raise ValueError(f"{model._decoder.graph.path} {cause}, so it cannot speculate")
         sizes = [it._folder.settings.get("vocab_size") for it in (draft, self)]
         if sizes[0] != sizes[1]:
             raise ValueError("the draft has a vocabulary of {}, expected the model's {}".format(*sizes))
@@ -120,7 +119,7 @@ def load_model(
         return session(path, sess_options, **options)
 
     names, encoder = found.names, None
-    graph = Graph(found.decoder, open_session, names.logits, names.caches.values(), is_decoder=True)
+    graph = Graph(found.decoder, open_session, names.logits, names.presents, is_decoder=True)
     decoder = Decoder(graph, found, str(options.get("device", "auto")), prefill_piece)
     if found.encoder:
         main, *others = names.encoded

@@ -77,6 +77,8 @@ class Scheduler:
         """The spare cache, if its text begins as the sequence does."""
         if not self._spare or not (shared := common_length(self._spare[1], sequence.tokens[:-1])):
             return None
+        if shared < len(self._spare[1]) and not self._decoder.can_rewind:
+            return None
         batch, self._spare = self._spare[0], None
         if not batch.set_spare(False):
             return None
@@ -108,8 +110,10 @@ class Scheduler:
         self._groups = groups
 
     def _keep_spare(self, group: Group) -> None:
-        last, *others = group.sequences
-        if not others and not last.fixed and self._decoder.takes_any_step and group.batch.set_spare(True):
+        (last, *others), decoder = group.sequences, self._decoder
+        # Closed from another thread, it may lack a token that its state has seen.
+        is_known = decoder.can_rewind or (decoder.takes_any_step and last.cached <= len(last.tokens))
+        if not others and not last.fixed and is_known and group.batch.set_spare(True):
             self._spare = group.batch, last.tokens[: last.cached]
 
 

@@ -14,5 +14,5 @@ pub use attention::Mask;
 pub use convolution::Convolution;
 pub use elementwise::Operand;
 pub use indexing::Combine;
-pub use products::QuantizedMatrix;
+pub use products::{Chosen, QuantizedMatrix};
 pub(super) use views::Origin;

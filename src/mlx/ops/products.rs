@@ -21,6 +21,14 @@ pub struct QuantizedMatrix {
     pub bits: i64,
 }
 
+/// Which matrix each row is multiplied by.
+pub struct Chosen {
+    /// uint32 and in range. Their shape broadcasts against the rows' leading axes, and nothing is empty.
+    pub indices: Array,
+    /// Then they ascend, and there is one for each row.
+    pub are_sorted: bool,
+}
+
 fn given(value: i64) -> Result<sys::mlx_optional_int> {
     Ok(sys::mlx_optional_int { value: int(value)?, has_value: true })
 }
@@ -132,19 +140,25 @@ impl Array {
             .reshape(&result)
     }
 
-    /// `self @ matrices[chosen].T`, without gathering the matrices. `chosen` is uint32 and in range, its
-    /// shape broadcasts against this array's leading axes, and nothing is empty.
-    pub fn matmul_chosen(&self, matrices: &Self, chosen: &Self) -> Result<Self> {
+    /// `self @ matrices[chosen].T`, without gathering the matrices.
+    pub fn matmul_chosen(
+        &self,
+        matrices: &Self,
+        Chosen { indices: chosen, are_sorted }: &Chosen,
+    ) -> Result<Self> {
         let (wide, turned) = (kernel_dtype(self.dtype())?, matrices.transposed()?);
         Self::product_shape(self.shape(), &turned.shape()[1..])?;
         let (x, turned) = (self.cast(wide)?, turned.to_array(self.dtype())?.cast(wide)?);
         tally::count_product(chosen.shape(), x.shape()[x.rank() - 2] * shape::size(&turned.shape()[1..])?, 0);
-        build!([&x, &turned] mlx_gather_mm(x.raw(), turned.raw(), Self::raw_or_unset(None), chosen.raw(), false))?.cast(self.dtype())
+        build!([&x, &turned] mlx_gather_mm(x.raw(), turned.raw(), Self::raw_or_unset(None), chosen.raw(), *are_sorted))?.cast(self.dtype())
     }
 
-    /// As `matmul_chosen`, for matrices whose arrays have a leading axis. The indices are never declared
-    /// sorted, which is wrong on the M5 for some sizes.
-    pub fn matmul_chosen_quantized(&self, matrices: &QuantizedMatrix, chosen: &Self) -> Result<Self> {
+    /// As `matmul_chosen`, for matrices whose arrays have a leading axis.
+    pub fn matmul_chosen_quantized(
+        &self,
+        matrices: &QuantizedMatrix,
+        Chosen { indices: chosen, are_sorted }: &Chosen,
+    ) -> Result<Self> {
         let [_, rows, groups] = shape::dims(matrices.scales.shape(), "the scales")?;
         Self::product_shape(self.shape(), &[groups * matrices.group, rows])?;
         let wide = kernel_dtype(self.dtype())?;
@@ -154,7 +168,7 @@ impl Array {
             (given(matrices.group)?, given(matrices.bits)?, Self::raw_or_unset(None));
         tally::count_product(chosen.shape(), x.shape()[x.rank() - 2] * rows * groups * matrices.group, 0);
         build!([&x, &scales] mlx_gather_qmm(
-            x.raw(), matrices.words.raw(), scales.raw(), biases.raw(), every_row, chosen.raw(), true, group, bits, c"affine".as_ptr(), false
+            x.raw(), matrices.words.raw(), scales.raw(), biases.raw(), every_row, chosen.raw(), true, group, bits, c"affine".as_ptr(), *are_sorted
         ))?
         .cast(self.dtype())
     }
