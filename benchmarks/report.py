@@ -20,7 +20,7 @@ class Results:
     # By workload and case, and then by engine.
     times: dict[tuple[str, str], dict[str, Time]] = field(default_factory=dict)
     starts: dict[str, dict[str, Start]] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def table(heading: list[str], rows: list[list[str]]) -> str:
@@ -37,12 +37,13 @@ def markdown(results: Results) -> str:
     for (name, case), times in results.times.items():
         medians = {engine: it.median for engine, it in times.items()}
         rows.append([f"{name}, {case}", *(str(times.get(it, "")) for it in shown), *_ratios(medians)])
+        rows[-1].append(f"{medians[OURS] / min(medians.get(WEBGPU, medians[CPU]), medians[CPU]):.2f}")
         if name in ENCODERS and NATIVE in times:
             encoders.append(medians[OURS] / medians[NATIVE])
     parts = [
         results.heading,
         "Milliseconds a run, as median (10th to 90th percentile):",
-        table(["Work", *heading], rows),
+        table(["Work", *heading, f"{OURS} / the quicker provider"], rows),
     ]
     if encoders:
         mean = statistics.geometric_mean(encoders)
@@ -63,7 +64,7 @@ def markdown(results: Results) -> str:
             "MiB of peak memory:"
         ]
         parts += [table(["Model", *heading, "without opening MLX"], rows)]
-    return "\n\n".join([*parts, *results.failures])
+    return "\n\n".join([*parts, *results.notes])
 
 
 def draw(results: Results, path: Path) -> None:

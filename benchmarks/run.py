@@ -21,7 +21,7 @@ import report
 import startup
 import timing
 from drivers import Feed, Run
-from engines import CPU, WEBGPU
+from engines import CPU, OURS, WEBGPU
 from workloads import CORPUS, WORKLOADS
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -50,9 +50,11 @@ def measure(name: str, scratch: Path, args: argparse.Namespace, results: report.
             except Exception as error:
                 if engine != WEBGPU:
                     raise SystemExit(f"{engine} on {name}, {case}: {error}") from error
-                results.failures.append(
+                results.notes.append(
                     f"The {engine} failed on {name}, {case}: {' '.join(str(error).split())[:200]}"
                 )
+        if engines.makes_small_calls(works[OURS]):
+            results.notes.append(f"The calls of {name} are small, so ort-mlx gives them to the CPU provider.")
         times = results.times[name, case] = timing.in_turns(works, args.rounds, args.seconds)
         print(f"{name}, {case}:", "; ".join(f"{key} {it}" for key, it in times.items()), file=sys.stderr)
     if args.startup:
@@ -76,7 +78,8 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    machine = f"Device: {ort_mlx.get_device()}, with {os.cpu_count()} cores"
+    cores = f"{os.cpu_count()} cores, {engines.CPU_THREADS} of them for the CPU provider"
+    machine = f"Device: {ort_mlx.get_device()}, with {cores}"
     results = report.Results(
         f"{machine}; ONNX Runtime {ort.__version__}; `MLX_ENABLE_TF32={os.environ['MLX_ENABLE_TF32']}`."
     )

@@ -10,6 +10,8 @@ import numpy as np
 WARM_UP_RUNS = 3
 # Lets the CPU provider's threads stop spinning before the next engine is timed.
 PAUSE_SECONDS = 0.05
+# A side that takes this long, and ten times as long as the quickest, sits out the later rounds.
+SLOW_SECONDS = 1
 
 
 @dataclass
@@ -46,7 +48,10 @@ def in_turns(works: dict[str, Callable[[], object]], rounds: int, seconds: float
     """Each work runs for `seconds` in each round, and at least once."""
     times: dict[str, list[float]] = {name: [] for name in works}
     for turn in range(rounds):
+        quickest = min((min(it) for it in times.values() if it), default=0)
         for name in list(works)[:: -1 if turn % 2 else 1]:
+            if min(times[name], default=0) > max(SLOW_SECONDS, 10 * quickest):
+                continue
             time.sleep(PAUSE_SECONDS)
             # A GPU slows down while it idles, so a turn's first runs are not counted, unless they are long.
             spent = []

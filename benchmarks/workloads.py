@@ -83,6 +83,15 @@ def clip(tokens: int) -> Feed:
     }
 
 
+def denoising(batch: int, side: int) -> Feed:
+    sample, text = noise(batch, 4, side, side).astype("f2"), noise(batch, 77, 768).astype("f2")
+    return {"sample": sample, "timestep": np.float16([500]), "encoder_hidden_states": text}
+
+
+def latents(side: int) -> Feed:
+    return {"latents": noise(1, 4, side, side).astype("f2")}
+
+
 def prompt(length: int, tokens: int) -> Feed:
     return {"input_ids": ids(1, length), "tokens": np.array(tokens)}
 
@@ -122,6 +131,11 @@ WORKLOADS = {
         tolerance=0.05,
         options={"kv_cache": "device"},
     ),
+    "sd-unet": Workload(
+        ["sd-unet-fp16"], {"2 x 64 x 64": lambda: denoising(2, 64)}, native="unet", tolerance=0.02
+    ),
+    "sd-vae": Workload(["sd-vae-fp16"], {"512 x 512": lambda: latents(64)}, tolerance=0.02),
+    "detector": Workload(["detector"], batches("images", 3, 640, 640, sizes=(1,))),
     "piper": Workload(["piper"], {f"{n} phonemes": lambda n=n: phonemes(n) for n in (32, 256)}),
     "silero-vad": Workload(
         ["silero-vad"], {"1 s in 32 calls": lambda: {"pieces": noise(32, 1, 576)}}, drivers.detect_speech

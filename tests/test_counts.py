@@ -8,7 +8,7 @@ import ort_mlx
 import pytest
 from harness import CORPUS, placement
 from ort_mlx.cli import report
-from workloads import WORKLOADS, clip, noise, phonemes, prompt, sentences
+from workloads import WORKLOADS, clip, denoising, latents, noise, phonemes, prompt, sentences
 
 
 class Counts(NamedTuple):
@@ -33,12 +33,15 @@ def quick(*values):
 CASES = [
     quick("minilm", sentences(2, 16), Counts(1, 1, 1, 349, 6, 0)),
     quick("smollm2", prompt(2, 2), Counts(1, 6, 2, 7144, 60, 0)),
-    quick("piper", phonemes(8), Counts(1, 20, 23, 2740, 0, 0)),
+    quick("piper", phonemes(8), Counts(1, 8, 11, 2542, 0, 0)),
     quick("silero-vad", {"pieces": noise(1, 1, 576)}, Counts(1, 1, 1, 57, 0, 0)),
     full("vit", {"pixel_values": noise(1, 3, 224, 224)}, Counts(1, 1, 1, 620, 12, 0)),
     full("resnet50", {"pixel_values": noise(1, 3, 64, 64)}, Counts(1, 1, 1, 188, 0, 0)),
     full("whisper-encoder", {"input_features": noise(1, 80, 3000)}, Counts(1, 1, 1, 229, 4, 0)),
     full("whisper", clip(2), Counts(2, 5, 3, 917, 20, 0)),
+    full("sd-unet", denoising(1, 8), Counts(1, 1, 1, 0, 32, 0)),
+    full("sd-vae", latents(4), Counts(1, 1, 1, 0, 0, 1)),
+    full("detector", {"images": noise(1, 3, 320, 320)}, Counts(1, 2, 2, 0, 0, 0)),
     full("distilgpt2", prompt(4, 2), Counts(1, 6, 2, 1095, 12, 0)),
 ]
 

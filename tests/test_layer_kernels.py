@@ -143,3 +143,16 @@ def test_a_causal_convolution_with_its_state(run, kind):
         shapes = [(2, 9, tokens), (9, 1, taps), *[(9,), (2, 9, taps - 1)] * has_more]
         inputs, activation = (normal(*it, dtype=kind) for it in shapes), "silu" if has_more else "none"
         agrees(run, Node("ms.CausalConvWithState", *inputs, outputs=2, activation=activation))
+
+
+@pytest.mark.parametrize("kind", ["f4", "f2"])
+def test_the_statistics_of_a_group_norm(run, kind):
+    for shape, groups in ([2, 12, 9, 7], 3), ([1, 2, 5], 2), ([1, 300, 17, 1], 2):
+        x = normal(*shape, mean=30, dtype=kind)
+        gain, shift = (normal(shape[1], dtype=kind) for _ in range(2))
+        # With such a mean the CPU provider is the inexact one.
+        rows = x.astype("f8").reshape(shape[0], groups, -1)
+        rows = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5)
+        want = (rows.reshape(shape).swapaxes(1, -1) * gain + shift).swapaxes(1, -1).astype(kind)
+        node = Node("GroupNormalization", x, gain, shift, num_groups=groups)
+        assert_same(run(node.model(), node.feed(), 2), [want])

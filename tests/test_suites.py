@@ -35,6 +35,9 @@ MODELS += [
     "t5-encoder",
     "t5-decoder",
     "wav2vec2",
+    "sd-unet-fp16",
+    "sd-vae-fp16",
+    "detector",
 ]
 MODELS += ["smollm2-int4", "smollm2-int4-fp16", "smollm2-fp32", "smollm2-optimum"]
 

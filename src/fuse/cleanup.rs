@@ -1,4 +1,4 @@
-//! Removes repeated and unused nodes.
+//! Removes nodes that are repeated, are unused or change nothing.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,6 +24,10 @@ fn merge_repeats(graph: &mut Graph) {
         let Node { inputs, captures, .. } = &mut graph.nodes[index];
         inputs.iter_mut().flatten().chain(captures).for_each(|value| *value = first[*value]);
         let node = &graph.nodes[index];
+        if let Some((result, same)) = node.output(0).zip(unchanged_input(graph, node)) {
+            first[result] = if graph.outputs.contains(&result) { result } else { same };
+            continue;
+        }
         let earlier = *seen.entry((node.recipe(), node.inputs.clone())).or_insert(index);
         if earlier != index && ops::is_pure(graph, node) {
             node.results()
@@ -32,6 +36,13 @@ fn merge_repeats(graph: &mut Graph) {
         }
     }
     graph.outputs.iter_mut().for_each(|value| *value = first[*value]);
+}
+
+/// Of a product with a scalar 1 or a quotient by it, which exporters write for a setting that is off.
+fn unchanged_input(graph: &Graph, node: &Node) -> Option<ValueId> {
+    let factor = graph.values[node.input(1)?].small_constant()?;
+    let is_one = factor.shape().is_empty() && factor.dtype().is_float() && factor.get(0).float() == 1.0;
+    node.input(0).filter(|_| is_one && (node.is("Mul") || node.is("Div")))
 }
 
 /// Takes the outputs that nothing reads out of each `If` and its branches.

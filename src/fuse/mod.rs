@@ -39,6 +39,7 @@ static FUSIONS: LazyLock<Vec<driver::Fusion>> = LazyLock::new(|| {
         attention::fusion(),
         norm::layer_norm(),
         norm::rms_norm(),
+        norm::group_norm(),
         gelu::exact(),
         gelu::with_tanh(),
         linear::with_bias(),

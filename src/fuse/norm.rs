@@ -1,4 +1,4 @@
-//! Layer and RMS norms, spelled with means and elementwise ops.
+//! Layer and RMS norms, spelled with means and elementwise ops, and group norms, spelled with reshapes.
 
 use super::driver::{Fusion, Miss, Rewrite, require};
 use super::pattern::{Pattern, any, constant, number, one_of, op, scalar};
@@ -48,4 +48,28 @@ fn norm(rewrite: &mut Rewrite) -> Result<Node, Miss> {
         &["x", "scale", "bias"].map(|name| rewrite.get(name)),
         &attributes,
     ))
+}
+
+pub fn group_norm() -> Fusion {
+    let grouped = op("Reshape", [&any("x"), &any("first")]).named("grouped");
+    let normalized =
+        op("InstanceNormalization", [&grouped, &constant("ones"), &constant("zeros")]).named("norm");
+    let pattern = op("Reshape", [&normalized, &any("second")]).named("result");
+    Fusion { name: "group norm", pattern, least_rank: 0, replace: of_groups }
+}
+
+fn of_groups(rewrite: &mut Rewrite) -> Result<Node, Miss> {
+    let all = |name, wanted: f64| {
+        let values = rewrite.info(rewrite.get(name)?).small_constant()?;
+        (values.shape().len() == 1 && values.numbers().all(|it| it.float() == wanted)).then(|| values.size())
+    };
+    let groups = all("ones", 1.0)
+        .filter(|&it| it > 0 && all("zeros", 0.0) == Some(it))
+        .ok_or("the norm has weights")?;
+    let copies_zeros = |name| rewrite.node(name).is_some_and(|it| it.int("allowzero").unwrap_or(0) == 0);
+    require(copies_zeros("grouped") && copies_zeros("result"), "a reshape has allowzero")?;
+    let epsilon = rewrite.node("norm").and_then(|it| it.float("epsilon")).unwrap_or(1e-5);
+    let attributes = [("groups", Attribute::Int(groups)), ("epsilon", Attribute::Float(epsilon))];
+    let inputs = ["x", "first", "second"].map(|name| rewrite.get(name));
+    Ok(rewrite.replacement(Domain::Fused, "SpelledGroupNorm", &inputs, &attributes))
 }

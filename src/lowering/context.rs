@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Bounds, Check, Checks, Direct, HostIn, In, Value};
 use crate::error::{Error, Result, ensure};
 use crate::ir::{DType, Number, SMALL_TENSOR, Tensor, shape};
-use crate::mlx::{self, Array};
+use crate::mlx::Array;
 
 pub struct Context<'a> {
     pub label: &'a Arc<str>,
@@ -106,12 +106,9 @@ impl Context<'_> {
         array.to_host()
     }
 
-    /// As `read`, with one wait for all and no copy: `Array::exposed_bytes` then has each one's elements.
-    pub fn show<const N: usize>(&self, inputs: [In; N]) -> Result<[Array; N]> {
-        let packed = inputs.iter().map(|&it| self.array(it)?.contiguous()).collect::<Result<Vec<_>>>()?;
-        mlx::evaluate(&packed)?;
-        packed.iter().try_for_each(Array::expose)?;
-        Ok(std::array::from_fn(|index| packed[index].clone()))
+    /// As `read`, without a copy: the result's `view` and `exposed_bytes` work.
+    pub fn show(&self, input: In) -> Result<Array> {
+        self.array(input)?.to_readable()
     }
 
     /// Fails the run if `judge` rejects the greatest element of `evidence`, which is NaN if any is.

@@ -286,6 +286,9 @@ impl Array {
 
     /// Evaluates the array and returns one with the same elements whose `view` works.
     pub fn to_readable(&self) -> Result<Self> {
+        if self.expose().is_ok() {
+            return Ok(self.clone());
+        }
         let packed = self.contiguous()?;
         evaluate([&packed])?;
         packed.expose()?;

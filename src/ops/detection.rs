@@ -1,5 +1,5 @@
 //! Chooses among overlapping boxes. Each choice depends on the last, and the host must learn their number
-//! anyway, so it makes them, reading the device's memory after one wait.
+//! anyway, so it makes them, reading the device's memory where it lies.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -88,7 +88,7 @@ fn non_max_suppression(node: &mut Reader) -> Result<Lowering, Decline> {
         let [batch, classes, count] = shape::dims(&cx.shape(scores), "scores")?;
         shape::expect(&cx.shape(boxes), &[batch, count, 4], "boxes")?;
 
-        let readable = cx.show([boxes, scores])?;
+        let readable = [cx.show(boxes)?, cx.show(scores)?];
         let [boxes, scores] = readable.each_ref().map(|it| it.exposed_bytes().expect("shown").as_chunks().0);
         let mut chosen = Vec::new();
         for (row, scores) in (0..).zip(scores.chunks(count.max(1) as usize)) {

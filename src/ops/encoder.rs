@@ -1,7 +1,8 @@
 //! The norms that ONNX Runtime's transformer optimizer fuses with what comes before them.
 
 use super::activation::Activation;
-use super::norm::{Norm, normalize_groups, per_channel};
+use super::group_norm::normalize_groups;
+use super::norm::{Norm, per_channel};
 use super::{Op, fused, microsoft};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::{DType, Types, shape};

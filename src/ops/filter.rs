@@ -1,9 +1,9 @@
-//! Ops whose output size depends on the data. The host reads only that size; the elements stay on the device.
+//! Ops whose output size depends on the data. Of a large input, the host reads only that size.
 
 use super::scatter::scatter_rows;
 use super::{Op, onnx};
 use crate::error::{Decline, Result, ensure};
-use crate::ir::{DType, Types, shape};
+use crate::ir::{DType, Tensor, Types, shape};
 use crate::lowering::{Context, Lowering, Reader};
 use crate::mlx::{Array, Combine};
 
@@ -12,6 +12,9 @@ pub const OPS: &[Op] = &[
     onnx("Compress", 9..=28, compress),
     onnx("Unique", 11..=28, unique).limits("With `axis`, it sorts once for each element of a slice."),
 ];
+
+/// The host looks through so many elements in less time than it would wait for the device to count them.
+const FEW_ELEMENTS: i64 = 1 << 14;
 
 /// A vector of `length` that has each of `values` at its place, and 0 elsewhere.
 fn placed(values: &Array, places: &Array, length: i64) -> Result<Array> {
@@ -33,10 +36,22 @@ fn true_positions(cx: &Context, flags: &Array) -> Result<Array> {
     placed(&Array::iota(flags.size(), DType::I32)?, &places, count + 1)?.narrow(0, 0, count)
 }
 
+/// Of the elements that are not 0, as `[rank, count]`.
+fn coordinates(x: &Tensor) -> Result<Tensor> {
+    let dims = shape::with_rank(x.shape(), x.shape().len().max(1));
+    let places: Vec<_> = (0..).zip(x.numbers()).filter(|it| it.1.is_true()).map(|it| it.0).collect();
+    let along = |(&dim, stride): (&i64, i64)| places.iter().map(move |place: &i64| place / stride % dim);
+    let all = dims.iter().zip(shape::strides(&dims)).flat_map(along);
+    Tensor::vector(DType::I64, all).reshape(&[dims.len() as i64, places.len() as i64])
+}
+
 fn non_zero(node: &mut Reader) -> Result<Lowering, Decline> {
     let x = node.input(0, Types::ANY)?;
     let lowering = Lowering::new(move |cx| {
-        let x = cx.array(x)?.with_rank(1)?;
+        if shape::size(&cx.shape(x))? <= FEW_ELEMENTS {
+            return Array::upload(&coordinates(&cx.read(&cx.array(x)?)?)?);
+        }
+        let x = cx.array(x)?;
         let positions = true_positions(cx, &x.ne(0)?.flatten()?)?;
         let per_axis =
             |values: &[i64]| Array::vector(DType::I32, values.iter().map(|&it| it.max(1)))?.insert_axis(1);

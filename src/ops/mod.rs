@@ -17,6 +17,7 @@ mod functions;
 mod gates;
 mod gather;
 mod generate;
+mod group_norm;
 mod integer_product;
 mod logic;
 mod loss;
@@ -73,6 +74,7 @@ const FAMILIES: &[&[Op]] = &[
     gates::OPS,
     gather::OPS,
     generate::OPS,
+    group_norm::OPS,
     logic::OPS,
     loss::OPS,
     math::OPS,

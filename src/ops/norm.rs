@@ -12,8 +12,6 @@ pub const OPS: &[Op] = &[
     onnx("SimplifiedLayerNormalization", 1..=1, |node| layer_norm(node, false)),
     onnx("BatchNormalization", 7..=15, batch_norm)
         .limits("`spatial` must be 1. Training mode from version 14."),
-    onnx("InstanceNormalization", 6..=22, instance_norm),
-    onnx("GroupNormalization", 18..=21, group_norm),
     onnx("MeanVarianceNormalization", 9..=13, mean_variance_norm),
     onnx("LpNormalization", 1..=22, lp_norm),
     onnx("LRN", 1..=13, local_response_norm),
@@ -78,7 +76,7 @@ impl Norm {
     }
 }
 
-fn affine(x: &Array, scale: Option<&Array>, bias: Option<&Array>) -> Result<Array> {
+pub fn affine(x: &Array, scale: Option<&Array>, bias: Option<&Array>) -> Result<Array> {
     let x = scale.map_or(Ok(x.clone()), |scale| x.mul(scale.cast(x.dtype())?))?;
     bias.map_or(Ok(x.clone()), |bias| x.add(bias.cast(x.dtype())?))
 }
@@ -161,56 +159,6 @@ fn batch_norm(node: &mut Reader) -> Result<Lowering, Decline> {
         let y = x.widened(|x| x.sub(centre)?.mul(factor)?.add(vector(bias, "the bias")?))?;
         Ok([vec![if dims.len() == 1 { y.flatten()?.into() } else { Value::ChannelsLast(y) }], running]
             .concat())
-    }))
-}
-
-/// Normalizes each of `groups` runs of channels of the channels-last `x`. The result is widened.
-pub fn normalize_groups(x: &Array, groups: i64, epsilon: f64) -> Result<Array> {
-    let (last, channels) = (x.rank() - 1, x.shape()[x.rank() - 1]);
-    ensure!(
-        channels % groups.max(1) == 0,
-        "the input has {channels} channels, expected a multiple of the {groups} groups"
-    );
-    let grouped = x.widen()?.reshape(&[
-        x.shape()[0],
-        shape::size(&x.shape()[1..last])?,
-        groups,
-        channels / groups.max(1),
-    ])?;
-    Norm { centred: true, epsilon }.apply(&grouped, &[1, 3], None, None)?.reshape(x.shape())
-}
-
-fn instance_norm(node: &mut Reader) -> Result<Lowering, Decline> {
-    grouped(node, None)
-}
-
-fn group_norm(node: &mut Reader) -> Result<Lowering, Decline> {
-    node.ignore("stash_type", "statistics are in float32 or better");
-    let groups = node.positive("num_groups")?;
-    grouped(node, Some(groups))
-}
-
-fn grouped(node: &mut Reader, groups: Option<i64>) -> Result<Lowering, Decline> {
-    let x = node.input(0, Types::FLOAT)?;
-    let (scale, bias, epsilon) =
-        (node.input_like(1, x)?, node.input_like(2, x)?, node.attr_or("epsilon", 1e-5)?);
-    let weights_per_group = groups.is_some() && node.version() < 21;
-    Ok(Lowering::new(move |cx| {
-        let x = cx.channels_last(x)?;
-        let channels = x.shape()[x.rank() - 1];
-        let (groups, weight_count) =
-            (groups.unwrap_or(channels), groups.filter(|_| weights_per_group).unwrap_or(channels));
-        let normalized = normalize_groups(&x, groups, epsilon)?;
-        let vector = |input, what| {
-            shape::expect(&cx.shape(input), &[weight_count], what)?;
-            cx.array(input)?
-                .insert_axis(1)?
-                .broadcast_to(&[weight_count, channels / weight_count.max(1)])?
-                .flatten()
-        };
-        affine(&normalized, Some(&vector(scale, "the scale")?), Some(&vector(bias, "the bias")?))?
-            .cast(x.dtype())
-            .map(Value::ChannelsLast)
     }))
 }
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import corpus
+import drawn_models
 import numpy as np
 from corpus import (
     SENTENCES,
@@ -112,6 +113,7 @@ def t5(file: str) -> corpus.Build:
 
 MODELS = [
     *corpus.MODELS,
+    *drawn_models.MODELS,
     Model("ocr-detector", OCR, paddle("ch_PP-OCRv4_det"), page_feeds((160, 320), (96, 192))),
     Model("ocr-reader", OCR, paddle("ch_PP-OCRv4_rec"), page_feeds((48, 320), (48, 560))),
     Model("ocr-direction", OCR, paddle("ch_ppocr_mobile_v2.0_cls"), page_feeds((48, 192), (48, 96))),

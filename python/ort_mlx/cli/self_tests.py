@@ -33,6 +33,7 @@ FAMILIES = {
     "gather": """a = Gather <axis = 2> (x, i[5, -1, 0]) n = ArgMax <axis = 3> (a)
         y = GatherElements <axis = 3> (a, n)""",
     "generate": "n = ArgMax <axis = 1> (m) y = OneHot(n, i[64], f[0, 2])",
+    "group_norm": "y = InstanceNormalization(x, f[1, 2, 3, 4], f[0, 1, 0, -1])",
     "logic": "a = Less(x, f[0.5]) b = Greater(x, f[-0.5]) c = Xor(a, b) y = Where(c, x, f[7])",
     "loss": "n = ArgMin <axis = 1, keepdims = 0> (m) y = SoftmaxCrossEntropyLoss(m, n)",
     "math": "a = Exp(x) b = Sqrt(a) c = Sin(b) y = Erf(c)",
@@ -88,6 +89,8 @@ KERNELS = {
         y = GRU <hidden_size = 4, direction = "bidirectional"> (s, w, w)""",
     "causal_conv": """s = Transpose <perm = [0, 2, 1]> (t) a = Slice(m, i[0], i[4], i[1])
         w = Unsqueeze(a, i[1]) y, state = com.microsoft.CausalConvWithState <activation = "silu"> (s, w)""",
+    "group_moments": """a = Transpose <perm = [0, 2, 1]> (t) g = ReduceMax <keepdims = 0> (m, i[0])
+        y = GroupNormalization <num_groups = 8> (a, g, g)""",
     "resample": 'y = Resize <mode = "linear"> (x, "", f[1, 1, 2, 0.6])',
     "grid_sample": """grid = Reshape(x, i[2, 12, 8, 2])
         y = GridSample <mode = "cubic", padding_mode = "reflection"> (x, grid)""",
