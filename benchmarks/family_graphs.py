@@ -274,7 +274,7 @@ class Qwen(Decoder):
 
             def make() -> tuple[list[str], list[Matrix]]:
                 packed, scales = (
-                    it.reshape(count, rows, -1) for it in draw_matrix(self.rng, count * rows, columns)
+                    it.reshape(count, rows, -1) for it in draw_matrix(self.rng, count * rows, columns, 0.7)
                 )
                 names = [self.constant(it) for it in (packed, scales, np.zeros((count, rows), "f2"))]
                 return names, [
@@ -285,8 +285,8 @@ class Qwen(Decoder):
             self.for_mlx_lm.update(zip((f"{name}.switch_mlp.{it}_proj" for it in parts), pieces))
             return names
 
-        # A sharp router gives its last choice little weight, so a near tie there hardly shows.
-        router = self.reshape(self.product(x, {f"{name}.gate": count}, gain=4), -1, count)
+        # The gains keep a near tie at the router's last choice from showing much in the logits.
+        router = self.reshape(self.product(x, {f"{name}.gate": count}, gain=2), -1, count)
         weights = *layer(["gate", "up"], 2 * hidden, self.width), *layer(["down"], self.width, hidden)
         settings = {
             "k": self.sizes["num_experts_per_tok"],

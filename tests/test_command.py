@@ -206,7 +206,8 @@ def test_doctor_passes_and_covers_every_family():
     kernels = {
         re.sub("^attention_.*", "attention_gradient", it.stem) for it in root.glob("kernels/metal/*.metal")
     }
-    assert kernels == set(self_tests.KERNELS)
+    # Each of these two only prepares another's launch.
+    assert kernels - {"channel_moments", "byte_range"} == set(self_tests.KERNELS)
 
 
 @pytest.mark.full

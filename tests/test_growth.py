@@ -3,7 +3,7 @@
 import numpy as np
 import ort_mlx
 import pytest
-from harness import RUNTIME, assert_same, check, check_error, normal, on_cpu, on_mlx, parse
+from harness import RUNTIME, Node, assert_same, check, check_error, f32, normal, on_cpu, on_mlx, parse
 from ort_mlx.cli import report
 
 MIB = 1 << 20
@@ -35,6 +35,48 @@ def test_a_large_integer_product_wraps_round_as_the_cpu_providers(kind, shapes):
 def test_an_integer_product_holds_no_term_for_each_multiplication():
     feed = {name: np.ones((300, 300), "i4") for name in "ab"}
     assert peak_of(product("int32"), feed) < 300**3 * 4 / 4
+
+
+WIDE_WINDOWS = {
+    "peaks and their places": Node("MaxPool", normal(1, 16, 128, 128), kernel_shape=[15, 15], outputs=2),
+    "dilated peaks": Node(
+        "MaxPool", normal(1, 16, 128, 128), kernel_shape=[15, 15], dilations=[2, 3], strides=[2, 1]
+    ),
+    "dilated means": Node(
+        "AveragePool", normal(1, 16, 16000), kernel_shape=[101], dilations=[3], pads=[7, 9]
+    ),
+    "a resize both ways": Node(
+        "Resize", normal(1, 3, 32, 2048), None, f32([1, 1, 64, 1 / 64]), mode="linear"
+    ),
+}
+
+
+@pytest.mark.parametrize("node", WIDE_WINDOWS.values(), ids=WIDE_WINDOWS)
+def test_a_window_does_not_multiply_the_memory(node):
+    assert peak_of(node.model(), node.feed()) < 32 * MIB
+
+
+@pytest.mark.parametrize(
+    ("keys", "attributes"),
+    [(2600, {"is_causal": 1}), (2000, {"softcap": 3.0}), (2400, {"is_causal": 1})],
+    ids=str,
+)
+def test_scores_that_are_stored_come_a_part_at_a_time(keys, attributes):
+    rng, (q, k) = np.random.default_rng(0), (normal(1, 24, n, 4) for n in (2600, keys))
+    mask = None if keys == 2600 else rng.random((2600 if "softcap" in attributes else 1, keys)) < 0.9
+    node = Node("Attention", q, k, k, mask, opset=23, **attributes)
+    ours = on_mlx(node.model(), device="cpu")
+    [got] = ours.run(None, node.feed())
+    assert ort_mlx.memory()[-1]["working_peak"] < 24 * 2600 * keys * 4, "as much as all the scores"
+    for row in 0, 267, 268, 1500, 2599:
+        scores = k[0] @ q[0, :, row, :, None] / 2
+        seen = np.ones(keys, bool) if mask is None else mask[row % len(mask)].copy()
+        if "softcap" in attributes:
+            scores = 3 * np.tanh(scores / 3)
+        else:
+            seen[row + 1 :] = False
+        weights = np.exp(scores) * seen[:, None]
+        assert_same([got[0, :, row]], [(weights * k[0]).sum(1) / weights.sum(1)], 1e-4)
 
 
 REGION_OPS = {

@@ -68,7 +68,8 @@ def test_a_recurrent_layer_passes_nan_on(run):
 
 @pytest.mark.skipif(get_device() == "cpu", reason="the host would take minutes")
 def test_a_very_long_sequence_takes_several_launches(run):
-    agrees(run, recurrent("LSTM", 4100, 3, 512, "forward"), launches=2)
+    # Coupled gates keep the cell state, and so its rounding errors, from growing with the steps.
+    agrees(run, recurrent("LSTM", 4100, 3, 512, "forward", input_forget=1), launches=2)
 
 
 def linear_attention(tokens, heads, depth, width, rule="gated_delta", dtype="f4", by_key=False, rates=None):
@@ -156,3 +157,29 @@ def test_the_statistics_of_a_group_norm(run, kind):
         want = (rows.reshape(shape).swapaxes(1, -1) * gain + shift).swapaxes(1, -1).astype(kind)
         node = Node("GroupNormalization", x, gain, shift, num_groups=groups)
         assert_same(run(node.model(), node.feed(), 2), [want])
+
+
+def test_dynamic_quantization(run):
+    for x in normal(3, 700), -abs(normal(5)), normal(300_000, mean=9), np.zeros(9, "f4"), f32(2.5):
+        agrees(run, Node("DynamicQuantizeLinear", x, outputs=3), launches=2)
+
+
+@pytest.mark.parametrize(("left", "right"), [("u1", "i1"), ("u1", "u1"), ("i1", "i1")])
+def test_a_product_of_bytes_is_exact(run, left, right):
+    rng = np.random.default_rng(0)
+
+    def draw(kind, *shape):
+        return np.asarray(rng.integers(np.iinfo(kind).min, np.iinfo(kind).max, shape, kind, endpoint=True))
+
+    # Sums far beyond what a float holds exactly.
+    extremes = [np.full(shape, np.iinfo(it).max, it) for shape, it in [((2, 9001), left), ((9001, 8), right)]]
+    for a, b, a_zero, b_zero in [
+        (draw(left, 2, 5, 83), draw(right, 83, 41), draw(left), draw(right, 41)),
+        (draw(left, 64), draw(right, 64, 32), draw(left), draw(right)),
+        (*extremes, *(np.array(np.iinfo(it).min, it) for it in (left, right))),
+    ]:
+        node, want = (
+            Node("MatMulInteger", a, b, a_zero, b_zero),
+            (a.astype("i4") - a_zero) @ (b.astype("i4") - b_zero),
+        )
+        assert_same(run(node.model(), node.feed(), 1), [want])

@@ -66,6 +66,23 @@ def test_a_known_small_call_leaves_mlx_alone(gpu):
     assert {it["event"] for it in events} == {"small call", "copy"}
 
 
+@pytest.mark.skipif(RUNTIME < (1, 28), reason="there is no allocator of ours")
+def test_a_large_result_is_not_copied_and_outlives_its_session(gpu):
+    model, feeds = (
+        parse("g (float[N] x) => (y, z) { y = Neg(x) z = Neg(x) }"),
+        [normal(50_000) for _ in range(3)],
+    )
+    ours = by_default(model)
+    ours.run(None, {"x": feeds[0]})
+    with report.collecting(count=True) as events:
+        results = [ours.run(None, {"x": x}) for x in feeds]
+    assert [it["event"] for it in events] == ["small call"] * 3
+    del ours
+    for x, (y, z) in zip(feeds, results):
+        y[:] = 0
+        np.testing.assert_array_equal(z, -x)
+
+
 def test_a_growing_length_is_seldom_surveyed(gpu, capfd):
     ours = by_default(layer(8), log_level=1)
     for rows in range(1, 300):

@@ -22,6 +22,6 @@ if (token > 0) return;
 for (uint place = 0; place < KEPT; ++place) {
   const uint at = tokens + place;
   present[(sequence * channels + channel) * KEPT + place] =
-      T(at < KEPT ? element_of(past, past_strides, sequence, channel, at)
+      S(at < KEPT ? element_of(past, past_strides, sequence, channel, at)
                   : element_of(x, x_strides, sequence, channel, at - KEPT));
 }

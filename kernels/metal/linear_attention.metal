@@ -80,5 +80,5 @@ for (int start = 0; start < length; start += CHUNK) {
 #pragma unroll
 for (int i = 0; i < OWN; ++i) {
   const int row = i / 4 * 32 + 4 * part + i % 4;
-  if (row < DEPTH && column < WIDTH) present[(state_index * DEPTH + row) * WIDTH + column] = T(state[i]);
+  if (row < DEPTH && column < WIDTH) present[(state_index * DEPTH + row) * WIDTH + column] = S(state[i]);
 }

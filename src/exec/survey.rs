@@ -11,8 +11,8 @@ pub struct Survey {
     pub operations: i64,
     /// Before the call's end.
     pub waits: i64,
-    /// Of the inputs and outputs.
-    pub bytes: i64,
+    pub input_bytes: i64,
+    pub output_bytes: i64,
     pub work: Work,
 }
 

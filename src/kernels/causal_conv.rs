@@ -30,6 +30,7 @@ impl CausalConv {
         let [channels, _, taps] = shape::dims(self.weights.shape(), "the weights")?;
         let settings = &[
             ("T", Setting::Type(self.x.dtype())),
+            ("S", Setting::Type(self.state.dtype())),
             ("TAPS", Setting::Int(taps as u16)),
             ("BIASED", Setting::Bool(self.bias.is_some())),
             ("SWISH", Setting::Bool(self.swish)),
@@ -40,7 +41,7 @@ impl CausalConv {
                 x: sample([2, 2, 37], 0)?.transposed()?,
                 weights: sample([37, 1, taps], 1)?,
                 bias: self.bias.as_ref().map(|_| sample([37, 1, 1], 2)).transpose()?,
-                state: sample([2, 37, taps - 1], 3)?,
+                state: sample([2, 37, taps - 1], 3)?.cast(self.state.dtype())?,
                 swish: self.swish,
             };
             Ok(sample.launch(settings)?.into_iter().zip(sample.compose()?).collect())
@@ -66,7 +67,10 @@ impl CausalConv {
                 ("past", &self.state),
             ],
             // The products before and after it have their channels last.
-            outputs: &[("y", &[batch, tokens, channels], dtype), ("present", self.state.shape(), dtype)],
+            outputs: &[
+                ("y", &[batch, tokens, channels], dtype),
+                ("present", self.state.shape(), self.state.dtype()),
+            ],
             threadgroups: shape::ceil_div(self.x.size(), THREADS),
         })?;
         Ok([y.transposed()?, state])
@@ -74,13 +78,13 @@ impl CausalConv {
 
     fn compose(&self) -> Result<[Array; 2]> {
         let (tokens, taps, weights) = (self.x.shape()[2], self.weights.shape()[2], self.weights.widen()?);
-        let history = Array::concat(&[self.state.clone(), self.x.clone()], 2)?;
+        let history = Array::concat(&[self.state.widen()?, self.x.widen()?], 2)?;
         let mut y =
             self.bias.as_ref().map_or(Array::scalar(0, weights.dtype()), |it| it.widen()?.select(2, 0))?;
         for tap in 0..taps {
-            y = y.add(history.narrow(2, tap, tokens)?.widen()?.mul(weights.select(2, tap)?)?)?;
+            y = y.add(history.narrow(2, tap, tokens)?.mul(weights.select(2, tap)?)?)?;
         }
         let y = if self.swish { y.mul(y.sigmoid()?)? } else { y };
-        Ok([y.cast(self.x.dtype())?, history.narrow(2, tokens, taps - 1)?])
+        Ok([y.cast(self.x.dtype())?, history.narrow(2, tokens, taps - 1)?.cast(self.state.dtype())?])
     }
 }

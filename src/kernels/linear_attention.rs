@@ -48,7 +48,8 @@ impl LinearAttention {
             ("RATES", per_token(&self.rate)),
             ("CHUNK", chunk),
         ];
-        let mut settings = vec![("T", Setting::Type(self.state.dtype()))];
+        let mut settings =
+            vec![("T", Setting::Type(self.values.dtype())), ("S", Setting::Type(self.state.dtype()))];
         settings.extend(sizes.map(|(name, size)| (name, Setting::Int(size as u16))));
         let trial = || {
             let sample = self.sample(chunk + 1)?;
@@ -88,8 +89,8 @@ impl LinearAttention {
 
     fn launch(&self, settings: &[(&'static str, Setting)]) -> Result<[Array; 2]> {
         let ([batch, tokens, heads, width], dtype) =
-            (shape::dims(self.values.shape(), "V")?, self.state.dtype());
-        mlx::count_elements(tokens * self.state.size());
+            (shape::dims(self.values.shape(), "V")?, self.values.dtype());
+        mlx::count_elements(tokens * self.state.size() / 4);
         // As the model has them, which undoes the split into heads.
         let whole = |it: &Array| it.reshape(&[batch, tokens, it.shape()[2] * it.shape()[3]]);
         KERNEL.launch(&Launch {
@@ -105,7 +106,7 @@ impl LinearAttention {
             ],
             outputs: &[
                 ("y", &[batch, tokens, heads * self.readers() * width], dtype),
-                ("present", self.state.shape(), dtype),
+                ("present", self.state.shape(), self.state.dtype()),
             ],
             threadgroups: batch * heads * shape::ceil_div(width, COLUMNS_IN_A_GROUP),
         })
@@ -140,7 +141,7 @@ impl LinearAttention {
             outputs.push(at(&queries)?.matmul(&state)?.reshape(&[batch, 1, heads * readers * width])?);
         }
         Ok([
-            Array::concat(&outputs, 1)?.mul(self.scale)?.cast(self.state.dtype())?,
+            Array::concat(&outputs, 1)?.mul(self.scale)?.cast(self.values.dtype())?,
             state.cast(self.state.dtype())?,
         ])
     }

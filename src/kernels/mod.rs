@@ -2,6 +2,7 @@
 
 mod attention;
 mod blockwise;
+mod bytes;
 mod causal_conv;
 mod grid;
 mod groups;
@@ -16,6 +17,7 @@ mod trust;
 
 pub use attention::AttentionGradient;
 pub use blockwise::{BLOCK, dequantize, quantize};
+pub use bytes::{Factor as ByteFactor, byte_product, fit_to_bytes};
 pub use causal_conv::CausalConv;
 pub use grid::{Border, Interpolation, Sampling};
 pub use groups::group_statistics;

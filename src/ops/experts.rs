@@ -26,7 +26,16 @@ type Product = Box<dyn Fn(&Context, &Array, &Chosen, i64) -> Result<Array> + Sen
 
 struct Layer {
     product: Product,
-    bias: Option<In>,
+    /// With its greatest magnitude, since onnxruntime-genai's builder writes zeros for a model without one.
+    bias: Option<[In; 2]>,
+}
+
+fn read_bias(node: &mut Reader, index: usize, x: In) -> Result<Option<[In; 2]>, Decline> {
+    let Some(bias) = node.optional_like(index, x)? else { return Ok(None) };
+    Ok(Some([
+        bias,
+        node.prepared("greatest magnitude", &[(index, Types::GPU_FLOAT)], |it| it[0].abs()?.max_of_all())?,
+    ]))
 }
 
 fn check_count(weights: &[i64], experts: i64) -> Result<()> {
@@ -40,9 +49,12 @@ fn check_count(weights: &[i64], experts: i64) -> Result<()> {
 impl Layer {
     fn apply(&self, cx: &Context, x: &Array, chosen: &Chosen, experts: i64) -> Result<Array> {
         let y = (self.product)(cx, x, chosen, experts)?;
-        let Some(bias) = cx.optional(self.bias)? else { return Ok(y) };
-        shape::expect(bias.shape(), &[experts, y.shape()[y.rank() - 1]], "the experts' bias")?;
-        y.add(bias.insert_axis(1)?.take(&chosen.indices, 0)?)
+        let Some([bias, greatest]) = self.bias else { return Ok(y) };
+        shape::expect(&cx.shape(bias), &[experts, y.shape()[y.rank() - 1]], "the experts' bias")?;
+        match cx.value(greatest).host().is_some_and(|it| !it.get(0).is_true()) {
+            true => Ok(y),
+            false => y.add(cx.array(bias)?.insert_axis(1)?.take(&chosen.indices, 0)?),
+        }
     }
 }
 
@@ -132,7 +144,7 @@ fn moe(node: &mut Reader) -> Result<Lowering, Decline> {
             check_count(&cx.shape(weights), experts)?;
             x.matmul_chosen(&cx.array(weights)?, chosen)
         });
-        Ok(Layer { product, bias: node.optional_like(first + 1, x)? })
+        Ok(Layer { product, bias: read_bias(node, first + 1, x)? })
     };
     let layers = [layer(2)?, layer(4)?];
     mixture(node, x, layers, renormalize)
@@ -177,7 +189,7 @@ fn quantized_moe(node: &mut Reader) -> Result<Lowering, Decline> {
                 chosen,
             )
         });
-        Ok(Layer { product, bias: node.optional_like(first + 2, x)? })
+        Ok(Layer { product, bias: read_bias(node, first + 2, x)? })
     };
     let layers = [layer(2, 11)?, layer(5, 12)?];
     mixture(node, x, layers, true)

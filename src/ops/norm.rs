@@ -13,7 +13,8 @@ pub const OPS: &[Op] = &[
     onnx("BatchNormalization", 7..=15, batch_norm)
         .limits("`spatial` must be 1. Training mode from version 14."),
     onnx("MeanVarianceNormalization", 9..=13, mean_variance_norm),
-    onnx("LpNormalization", 1..=22, lp_norm),
+    onnx("LpNormalization", 1..=22, lp_norm)
+        .limits("With `p` 2, a row whose elements are all under 1e-16 comes out too short."),
     onnx("LRN", 1..=13, local_response_norm),
     fused("SpelledNorm", spelled_norm),
 ];
@@ -179,6 +180,11 @@ fn lp_norm(node: &mut Reader) -> Result<Lowering, Decline> {
     Ok(Lowering::new(move |cx| {
         let axes = [cx.axis(axis, x)?];
         cx.array(x)?.widened(|x| {
+            if let (2, [width], DType::F32) = (order, &x.shape()[axes[0]..], x.dtype()) {
+                // One kernel. The least epsilon there is keeps a row of zeros at 0.
+                let gain = Array::full(&[*width], (*width as f64).powf(-0.5), x.dtype())?.contiguous()?;
+                return x.rms_norm(Some(&gain), f32::MIN_POSITIVE);
+            }
             let length = if order == 1 { x.abs()?.sum(&axes)? } else { x.square()?.sum(&axes)?.sqrt()? };
             x.div(&length)?.or_else(&length.ne(0)?, 0)
         })

@@ -126,16 +126,27 @@ fn max_pool(node: &mut Reader) -> Result<Lowering, Decline> {
 
 /// The index of the first peak of each window in the flattened `[N, C, spatial...]` input.
 fn peak_indices(x: &Array, peaks: &Array, axes: &[Axis], column_major: bool) -> Result<Array> {
+    if peaks.is_empty() {
+        return Array::zeros(peaks.shape(), DType::I64);
+    }
     let (dims, area, rank) = (spatial(x), shape::size(spatial(x))?, x.rank());
     let mut places = Array::iota(area, DType::I32)?.reshape(&[&[1], dims, &[1]].concat())?;
-    let (mut windows, mut spread_peaks) = (x.clone(), peaks.clone());
-    for (index, axis) in axes.iter().enumerate().rev() {
-        (windows, places) = (axis.unfold(&windows, index + 1, 0)?, axis.unfold(&places, index + 1, area)?);
-        spread_peaks = spread_peaks.insert_axis(index + 2)?;
+    // From the last axis to the first, which finds the first peak in row-major order.
+    let mut values = x.clone();
+    for (at, axis) in axes.iter().enumerate().map(|(index, axis)| (index + 1, axis)).rev() {
+        let best = axis.combine(&values, at, Combination::Max)?;
+        let (padded, padded_places) =
+            (values.pad_axis(at, axis.exact_pads(), 0)?, places.pad_axis(at, axis.exact_pads(), area)?);
+        let candidate = |offset| {
+            let value = axis.at_offset(&padded, at, offset)?;
+            axis.at_offset(&padded_places, at, offset)?
+                .or_else(&value.eq(&best)?.or(value.ne(&value)?)?, area)
+        };
+        places =
+            (1..axis.kernel).try_fold(candidate(0)?, |first, offset| first.minimum(candidate(offset)?))?;
+        values = best;
     }
-    let inner: Vec<_> = (1..=axes.len()).map(|index| 2 * index).collect();
-    let is_peak = windows.eq(spread_peaks)?.or(windows.ne(&windows)?)?;
-    let mut place = places.or_else(&is_peak, area)?.min(&inner)?.reshape(peaks.shape())?;
+    let mut place = places;
     if column_major && area > 0 {
         let (mut rest, mut turned) = (place, Array::scalar(0, DType::I32)?);
         for &dim in dims.iter().rev() {

@@ -39,13 +39,14 @@ fn by_size(
         return pool(&|it| Ok(it.clone()), most(all));
     }
     let numbers = |regions: &[usize]| Array::vector(DType::I32, regions.iter().map(|&it| it as i64));
-    let pooled = groups.iter().map(|regions| {
-        let numbers = numbers(regions)?;
-        pool(&|it| it.take(&numbers, 0), most(regions))
-    });
+    let mut pooled = Vec::new();
+    for regions in groups {
+        let numbers = numbers(regions)?.after(pooled.last())?;
+        pooled.push(pool(&|it| it.take(&numbers, 0), most(regions))?);
+    }
     let mut places = vec![0; order.len()];
     order.iter().enumerate().for_each(|(place, &region)| places[region] = place);
-    Array::concat(&pooled.collect::<Result<Vec<_>>>()?, 0)?.take(&numbers(&places)?, 0)
+    Array::concat(&pooled, 0)?.take(&numbers(&places)?, 0)
 }
 
 /// Of two arrays with an element for each region, in one evaluation.

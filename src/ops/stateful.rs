@@ -2,9 +2,9 @@
 
 use super::{Op, microsoft};
 use crate::error::{Decline, Error, Result, ensure};
-use crate::ir::{Types, shape};
+use crate::ir::{DType, Types, shape};
 use crate::kernels::{CausalConv, LinearAttention};
-use crate::lowering::{Lowering, Reader};
+use crate::lowering::{In, Lowering, Reader};
 use crate::mlx::Array;
 
 pub const OPS: &[Op] = &[
@@ -12,6 +12,22 @@ pub const OPS: &[Op] = &[
         .limits("Every attribute but `activation` must have its default."),
     microsoft("LinearAttention", linear_attention).limits("No `state_window`."),
 ];
+
+/// The past state, and the type of that and of the new one, which may be narrower than the input's.
+fn read_state(node: &mut Reader, input: In) -> Result<(Option<In>, DType), Decline> {
+    let past = node.optional_input(3, Types::FLOAT)?;
+    let stored = past.map(|it| it.dtype).or(node.output_dtype(1).ok()).unwrap_or(input.dtype);
+    ensure!(
+        stored.widened() == input.dtype.widened(),
+        "the state is {stored}, and the input {}",
+        input.dtype
+    );
+    ensure!(
+        node.output_dtype(1).is_ok_and(|it| it == stored) || !node.has_output(1),
+        "the new state is not {stored}"
+    );
+    Ok((past, stored))
+}
 
 fn causal_conv(node: &mut Reader) -> Result<Lowering, Decline> {
     for (name, default) in [("ndim", 1), ("dilation", 1), ("state_channels_last", -1)] {
@@ -28,15 +44,15 @@ fn causal_conv(node: &mut Reader) -> Result<Lowering, Decline> {
         node.only(name, 0)?;
     }
     let x = node.input(0, Types::FLOAT)?;
-    let (weights, bias, state) =
-        (node.input_like(1, x)?, node.optional_like(2, x)?, node.optional_like(3, x)?);
+    let (weights, bias, (state, stored)) =
+        (node.input_like(1, x)?, node.optional_like(2, x)?, read_state(node, x)?);
     let swish = node.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
     node.makes_outputs(2);
     Ok(Lowering::many(move |cx| {
         let ([batch, channels, _], [_, _, taps]) =
             (shape::dims(&cx.shape(x), "the input")?, shape::dims(&cx.shape(weights), "the weights")?);
         shape::expect(&cx.shape(weights), &[channels, 1, taps.max(1)], "the weights")?;
-        let state = cx.optional(state)?.map_or(Array::zeros(&[batch, channels, taps - 1], x.dtype), Ok)?;
+        let state = cx.optional(state)?.map_or(Array::zeros(&[batch, channels, taps - 1], stored), Ok)?;
         shape::expect(state.shape(), &[batch, channels, taps - 1], "the state")?;
         let bias = cx.optional(bias)?.map(|it| it.reshape(&[channels, 1, 1])).transpose()?;
         CausalConv { x: cx.array(x)?, weights: cx.array(weights)?, bias, state, swish }.run()
@@ -53,7 +69,7 @@ fn linear_attention(node: &mut Reader) -> Result<Lowering, Decline> {
         ("linear", (false, false)),
     ];
     let ((gated, delta), q) = (node.choice("update_rule", &rules)?, node.input(0, Types::FLOAT)?);
-    let (k, v, state) = (node.input_like(1, q)?, node.input_like(2, q)?, node.optional_like(3, q)?);
+    let (k, v, (state, stored)) = (node.input_like(1, q)?, node.input_like(2, q)?, read_state(node, q)?);
     let (decay, rate) = (
         gated.then(|| node.input_like(4, q)).transpose()?,
         delta.then(|| node.input_like(5, q)).transpose()?,
@@ -82,7 +98,7 @@ fn linear_attention(node: &mut Reader) -> Result<Lowering, Decline> {
         };
         let values = read(v, state_heads, &[], "the value")?;
         let dims = [batch, state_heads, depth, values.shape()[3]];
-        let state = cx.optional(state)?.map_or_else(|| Array::zeros(&dims, q.dtype), Ok)?;
+        let state = cx.optional(state)?.map_or_else(|| Array::zeros(&dims, stored), Ok)?;
         shape::expect(state.shape(), &dims, "the state")?;
         let layer = LinearAttention {
             keys: read(k, width_of(k) / depth.max(1), &[depth], "the key")?,

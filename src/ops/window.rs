@@ -186,6 +186,9 @@ impl Axis {
     /// Reduces each window along `axis` to one element. Padding takes no part.
     pub fn combine(&self, x: &Array, axis: usize, combination: Combination) -> Result<Array> {
         let neutral = combination.neutral(x.dtype());
+        if self.kernel > LONGEST_SLICED_KERNEL && self.dilation > 1 && self.output > 0 {
+            return self.combine_dilated(x, axis, combination);
+        }
         if self.kernel > LONGEST_SLICED_KERNEL || self.output == 0 {
             let (windows, inner) = (self.unfold(x, axis, neutral)?, [axis + 1]);
             return if let Combination::Sum = combination {
@@ -196,15 +199,30 @@ impl Axis {
             .split_axis(axis + 1, &[]);
         }
         let padded = x.pad_axis(axis, self.exact_pads(), neutral)?;
-        let at = |offset: i64| {
-            padded.slice(
-                &Span { start: offset * self.dilation, step: self.stride, count: self.output }
-                    .on(axis, padded.shape()),
-            )
-        };
+        let at = |offset| self.at_offset(&padded, axis, offset);
         (1..self.kernel).try_fold(at(0)?, |so_far, offset| match combination {
             Combination::Sum => so_far.add(at(offset)?),
             Combination::Max => so_far.maximum(at(offset)?),
         })
+    }
+
+    /// Each window's element at that offset. `padded` has the `exact_pads`.
+    pub fn at_offset(&self, padded: &Array, axis: usize, offset: i64) -> Result<Array> {
+        padded.slice(
+            &Span { start: offset * self.dilation, step: self.stride, count: self.output }
+                .on(axis, padded.shape()),
+        )
+    }
+
+    /// In rows as long as the dilation, a window's elements lie in one column and next to each other.
+    fn combine_dilated(&self, x: &Array, axis: usize, combination: Combination) -> Result<Array> {
+        let (neutral, (before, after)) = (combination.neutral(x.dtype()), self.exact_pads());
+        let length = before + self.input + after;
+        let rows = shape::ceil_div(length, self.dilation);
+        let padded = x.pad_axis(axis, (before, after + rows * self.dilation - length), neutral)?;
+        let output = rows - self.kernel + 1;
+        let dense = Self { input: rows, kernel: self.kernel, stride: 1, dilation: 1, pads: (0, 0), output };
+        let all = dense.combine(&padded.split_axis(axis, &[rows, self.dilation])?, axis, combination)?;
+        self.at_offset(&all.reshape(&shape::splice(x.shape(), axis, &[output * self.dilation]))?, axis, 0)
     }
 }

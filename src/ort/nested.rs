@@ -7,6 +7,7 @@ use super::api::{c_string, call, get};
 use super::{Api, KernelContext, Runs, sys, value};
 use crate::error::Result;
 use crate::ir::TensorView;
+use crate::tensors::held::Foreign;
 
 pub struct Nested {
     api: Api,
@@ -22,10 +23,14 @@ unsafe impl Send for Nested {}
 // SAFETY: ONNX Runtime lets any number of threads run a session.
 unsafe impl Sync for Nested {}
 
-pub struct Results {
+/// An output, which keeps its memory alive even after the session.
+pub struct Computed {
     api: Api,
-    values: Vec<*mut sys::OrtValue>,
+    value: *mut sys::OrtValue,
 }
+
+// SAFETY: it belongs to no thread.
+unsafe impl Send for Computed {}
 
 impl Nested {
     pub fn open(api: Api, model: &[u8], threads: usize, settings: &[(String, String)]) -> Result<Self> {
@@ -63,12 +68,12 @@ impl Nested {
     }
 
     /// On the inputs of the call in progress and under its run options, so that it stops when that is told to.
-    pub fn run(&self, context: &KernelContext, runs: &Runs) -> Result<Results> {
+    pub fn run(&self, context: &KernelContext, runs: &Runs) -> Result<Vec<Computed>> {
         let [input_names, output_names]: [Vec<*const c_char>; 2] =
             self.names.each_ref().map(|names| names.iter().map(|it| it.as_ptr()).collect());
         let inputs =
             (0..input_names.len()).map(|index| context.raw_input(index)).collect::<Result<Vec<_>>>()?;
-        let mut results = Results { api: self.api, values: vec![null_mut(); output_names.len()] };
+        let mut values = vec![null_mut(); output_names.len()];
         // SAFETY: the lists have these lengths, and the inputs and the options outlive the call in progress.
         unsafe {
             call!(
@@ -81,11 +86,11 @@ impl Nested {
                     inputs.len(),
                     output_names.as_ptr(),
                     output_names.len(),
-                    results.values.as_mut_ptr()
+                    values.as_mut_ptr()
                 )
             )
         }?;
-        Ok(results)
+        Ok(values.into_iter().map(|value| Computed { api: self.api, value }).collect())
     }
 }
 
@@ -101,18 +106,16 @@ impl Drop for Nested {
     }
 }
 
-impl Results {
-    pub fn tensors(&self) -> Result<Vec<TensorView<'_>>> {
-        // SAFETY: they are host tensors in memory of their own, since no output of a partition is an input.
-        self.values.iter().map(|&it| unsafe { value::view(self.api, it) }).collect()
+impl Foreign for Computed {
+    fn tensor(&self) -> Result<TensorView<'_>> {
+        // SAFETY: it is a host tensor in memory of its own, since no output of a partition is an input.
+        unsafe { value::view(self.api, self.value) }
     }
 }
 
-impl Drop for Results {
+impl Drop for Computed {
     fn drop(&mut self) {
-        for &value in &self.values {
-            // SAFETY: each is ours or null.
-            self.api.core.ReleaseValue.inspect(|release| unsafe { release(value) });
-        }
+        // SAFETY: it is ours.
+        self.api.core.ReleaseValue.inspect(|release| unsafe { release(self.value) });
     }
 }

@@ -16,10 +16,13 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    pub fn of(Survey { steps, operations, waits, bytes, work }: Survey) -> Self {
+    pub fn of(survey: Survey, shares_memory: bool) -> Self {
+        let Survey { steps, operations, waits, input_bytes, output_bytes, work } = survey;
+        let crossing =
+            input_bytes as f64 / if shares_memory { 1e4 } else { 1.2e3 } + output_bytes as f64 / 1e4;
         let arithmetic =
             work.elements as f64 / 4e3 + work.multiplications as f64 / 1e5 + work.weights as f64 / 2e4;
-        let host = (waits + 1) as f64 * 200.0 + operations as f64 * 3.0 + bytes as f64 / 1e4;
+        let host = (waits + 1) as f64 * 200.0 + operations as f64 * 3.0 + crossing;
         let in_turn = work.turns as f64 * 1.5 + work.weights_on_one_core as f64 / 2.5e4;
         Self {
             gpu: host + in_turn + arithmetic / 20.0,

@@ -102,7 +102,7 @@ impl SmallCalls {
             return Ok(false);
         };
         report::add(|| json!({ "event": "small call", "estimate": estimate }));
-        self.boundary.deliver_copies(context, &results.tensors()?).map(|()| true)
+        self.boundary.deliver_foreign(context, results).map(|()| true)
     }
 
     fn estimate(&self, caller: &dyn Caller, may_go_on: MayGoOn) -> Result<Option<Estimate>> {
@@ -116,11 +116,13 @@ impl SmallCalls {
                 }
             }
         }
-        let estimate = match self.boundary.survey(caller, may_go_on, &|it| Estimate::of(it).is_clear()) {
-            Ok(survey) => Estimate::of(survey),
-            Err(error) if matches!(error.cause(), Error::Terminated) => return Err(error),
-            Err(_) => return Ok(None),
-        };
+        let shares_memory = !mlx::run(self.boundary.partition().settings().device, mlx::has_own_memory)?;
+        let estimate =
+            match self.boundary.survey(caller, may_go_on, &|it| Estimate::of(it, shares_memory).is_clear()) {
+                Ok(survey) => Estimate::of(survey, shares_memory),
+                Err(error) if matches!(error.cause(), Error::Terminated) => return Err(error),
+                Err(_) => return Ok(None),
+            };
         lock(&self.verdicts).add(extent, estimate);
         let (shapes, Estimate { gpu, cpu, .. }) =
             (inputs.iter().map(|it| it.shape()).collect::<Vec<_>>(), estimate);

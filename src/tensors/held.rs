@@ -1,4 +1,4 @@
-//! Outputs that callers hold in MLX's own buffers, found by address.
+//! Outputs that callers hold in the memory that they were computed in, found by address.
 //!
 //! There is one table for the process, since an output outlives its session and may be fed to any other.
 
@@ -15,13 +15,51 @@ use crate::mlx::{Array, Loan};
 
 /// Held outputs cannot be taken back, so they get one part in this many of the budget. Later ones are copied.
 const BUDGET_SHARE: usize = 8;
+/// A smaller one would keep its session's whole arena alive for little gain.
+const LEAST_FOREIGN_BYTES: usize = 64 << 10;
 
 /// Counts the bytes that callers hold of one partition's outputs.
 #[derive(Clone, Default)]
 pub struct Holdings(Arc<AtomicUsize>);
 
+/// A result that the CPU provider computed, and that nothing else refers to.
+pub trait Foreign: Send + 'static {
+    fn tensor(&self) -> Result<TensorView<'_>>;
+}
+
+pub enum Memory {
+    Mlx(Array),
+    Foreign(Box<dyn Foreign>),
+}
+
+impl Memory {
+    /// `None` if it is better copied.
+    fn bytes_to_share(&self) -> Option<usize> {
+        match self {
+            Self::Mlx(array) => array.is_worth_sharing().then(|| array.byte_size()),
+            Self::Foreign(it) => {
+                Some(it.tensor().ok()?.bytes().len()).filter(|&bytes| bytes >= LEAST_FOREIGN_BYTES)
+            }
+        }
+    }
+
+    fn make_writable(&mut self) -> Result<*mut u8> {
+        match self {
+            Self::Foreign(it) => Ok(it.tensor()?.bytes().as_ptr().cast_mut()),
+            Self::Mlx(array) => {
+                let (computed_at, address) = (array.exposed_address(), array.make_writable()?);
+                if computed_at != Some(address) {
+                    count_copy(array.byte_size());
+                }
+                Ok(address)
+            }
+        }
+    }
+}
+
 struct Entry {
-    array: Array,
+    memory: Memory,
+    bytes: usize,
     holdings: Holdings,
 }
 
@@ -40,32 +78,26 @@ impl Holdings {
         self.0.load(Relaxed)
     }
 
-    /// Calls `ask`, during which ONNX Runtime may take the array's buffer as the output. Returns the array if not.
-    pub fn offer<T>(&self, array: Array, ask: impl FnOnce() -> Result<T>) -> Result<(T, Option<Array>)> {
-        if !array.is_worth_sharing()
-            || ALL_BYTES.load(Relaxed) + array.byte_size() > memory::budget()?.usable() / BUDGET_SHARE
-        {
-            return Ok((ask()?, Some(array)));
+    /// Calls `ask`, during which ONNX Runtime may take the memory as the output. Returns it if not.
+    pub fn offer<T>(&self, memory: Memory, ask: impl FnOnce() -> Result<T>) -> Result<(T, Option<Memory>)> {
+        let Some(bytes) = memory.bytes_to_share() else { return Ok((ask()?, Some(memory))) };
+        if ALL_BYTES.load(Relaxed) + bytes > memory::budget()?.usable() / BUDGET_SHARE {
+            return Ok((ask()?, Some(memory)));
         }
-        OFFER.set(Some(Entry { array, holdings: self.clone() }));
+        OFFER.set(Some(Entry { memory, bytes, holdings: self.clone() }));
         let answer = ask();
-        let refused = OFFER.take().map(|entry| entry.array);
+        let refused = OFFER.take().map(|entry| entry.memory);
         Ok((answer?, refused))
     }
 }
 
-/// For the allocator: the memory of the array on offer, if it has that size. It lives until `release`.
+/// For the allocator: the memory on offer, if it has that size. It lives until `release`.
 pub fn accept(bytes: usize) -> Option<*mut u8> {
     let mut entry = OFFER.try_with(Cell::take).ok()??;
-    let computed_at = entry.array.exposed_address();
-    let memory = (entry.array.byte_size() == bytes).then(|| entry.array.make_writable().ok()).flatten();
-    let Some(memory) = memory else {
+    let Some(memory) = (entry.bytes == bytes).then(|| entry.memory.make_writable().ok()).flatten() else {
         OFFER.set(Some(entry));
         return None;
     };
-    if computed_at != Some(memory) {
-        count_copy(bytes);
-    }
     entry.holdings.0.fetch_add(bytes, Relaxed);
     ALL_BYTES.fetch_add(bytes, Relaxed);
     PROCESS.store(std::process::id(), Relaxed);
@@ -81,15 +113,17 @@ pub fn release(address: usize) -> bool {
         process if process != std::process::id() => return true,
         _ => {}
     }
-    let Some(Entry { array, holdings }) = lock(&TABLE).remove(&address) else { return false };
-    holdings.0.fetch_sub(array.byte_size(), Relaxed);
-    ALL_BYTES.fetch_sub(array.byte_size(), Relaxed);
-    mirrors::forget(&(address..address + array.byte_size()));
+    let Some(entry) = lock(&TABLE).remove(&address) else { return false };
+    entry.holdings.0.fetch_sub(entry.bytes, Relaxed);
+    ALL_BYTES.fetch_sub(entry.bytes, Relaxed);
+    mirrors::forget(&(address..address + entry.bytes));
     true
 }
 
 /// An earlier output that is fed back whole is read where it lies, with whatever the caller wrote to it.
 pub fn borrow<'a>(tensor: &'a TensorView) -> Option<Loan<'a>> {
-    let array = lock(&TABLE).get(&tensor.bytes().as_ptr().addr())?.array.clone();
-    Loan::of(array, tensor)
+    match &lock(&TABLE).get(&tensor.bytes().as_ptr().addr())?.memory {
+        Memory::Mlx(array) => Loan::of(array.clone(), tensor),
+        Memory::Foreign(_) => None,
+    }
 }

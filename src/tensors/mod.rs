@@ -71,13 +71,14 @@ impl Boundary {
         enough: &(dyn Fn(Survey) -> bool + Sync),
     ) -> Result<Survey> {
         let (fed, survey) = (Fed::new(caller.inputs()?, None), Mutex::<Survey>::default());
-        lock(&survey).bytes = fed.inputs.iter().map(|it| it.bytes().len() as i64).sum();
+        lock(&survey).input_bytes = fed.inputs.iter().map(|it| it.bytes().len() as i64).sum();
         let go_on = || if enough(*lock(&survey)) { Err(Error::Surveyed) } else { may_go_on() };
         self.partition.admitted(|| {
             let (inputs, _loans) = self.take_in(&fed.inputs)?;
             match Call::surveying(&self.partition, &survey, &go_on).make(inputs, &fed, Ending::Lazy) {
                 Ok((outputs, _)) => {
-                    lock(&survey).bytes += outputs.iter().map(|it| it.device_bytes() as i64).sum::<i64>();
+                    lock(&survey).output_bytes =
+                        outputs.iter().map(|it| it.device_bytes() as i64).sum::<i64>();
                     // A loop's last turns may still be reading the inputs.
                     mlx::run(self.partition.settings().device, mlx::wait_for_device)
                 }

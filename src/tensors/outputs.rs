@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
+use super::held::{Foreign, Memory};
 use super::{Boundary, Caller, count_copy, mirrors};
 use crate::error::{Error, Result};
-use crate::ir::{TensorView, pack_nibbles};
+use crate::ir::pack_nibbles;
 use crate::lowering::Value;
 
 pub struct Output {
@@ -33,14 +34,19 @@ pub(super) fn open<'a>(caller: &'a mut dyn Caller, output: &Output) -> Result<Bu
 }
 
 impl Boundary {
-    /// For results that MLX did not compute.
-    pub fn deliver_copies(&self, caller: &mut dyn Caller, tensors: &[TensorView]) -> Result<()> {
-        for (index, tensor) in tensors.iter().enumerate() {
-            let bytes = tensor.bytes();
-            let bytes: Cow<_> =
-                if tensor.dtype().bits() == 4 { pack_nibbles(bytes).into() } else { bytes.into() };
-            open(caller, &Output { index, shape: tensor.shape().into(), bytes: bytes.len(), past: None })?
-                .fill(&bytes);
+    pub fn deliver_foreign(&self, caller: &mut dyn Caller, results: Vec<impl Foreign>) -> Result<()> {
+        for (index, result) in results.into_iter().enumerate() {
+            let tensor = result.tensor()?;
+            let packed = (tensor.dtype().bits() == 4).then(|| pack_nibbles(tensor.bytes()));
+            let bytes = packed.as_ref().map_or(tensor.bytes().len(), Vec::len);
+            let output = Output { index, shape: tensor.shape().into(), bytes, past: None };
+            if let Some(packed) = packed {
+                open(caller, &output)?.fill(&packed);
+            } else if let (buffers, Some(Memory::Foreign(refused))) =
+                self.holdings.offer(Memory::Foreign(Box::new(result)), || open(caller, &output))?
+            {
+                buffers.fill(refused.tensor()?.bytes());
+            }
         }
         Ok(())
     }
@@ -55,7 +61,9 @@ impl Boundary {
                 Value::Caller(_) => {}
                 Value::Device(array) if !is_packed => {
                     let output = output(array.shape(), array.byte_size());
-                    if let (buffers, Some(array)) = self.holdings.offer(array, || open(caller, &output))? {
+                    if let (buffers, Some(Memory::Mlx(array))) =
+                        self.holdings.offer(Memory::Mlx(array), || open(caller, &output))?
+                    {
                         buffers.fill(&readable_bytes(&array.into())?);
                     }
                 }

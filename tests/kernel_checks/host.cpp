@@ -172,6 +172,11 @@ float simd_prefix_exclusive_sum(float value) { return sum_of_first(value, curren
 uint simd_prefix_exclusive_sum(uint value) { return sum_of_first(value, current % LANES); }
 float simd_shuffle_xor(float value, int bits) { return *exchange(&value, 1)(current % LANES ^ bits); }
 
+int simd_shuffle_xor(int value, int bits) {
+  memcpy(&value, exchange(&value, 1)(current % LANES ^ bits), sizeof value);
+  return value;
+}
+
 float simd_max(float value) {
   const auto shown = exchange(&value, 1);
   for (int lane = 0; lane < LANES; ++lane) value = fmax(value, *shown(lane));

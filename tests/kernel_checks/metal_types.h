@@ -27,6 +27,7 @@ float exp(float), log(float), tanh(float);
 
 // As in Metal, there are no 64-bit forms.
 float simd_sum(float), simd_prefix_exclusive_sum(float), simd_max(float), simd_shuffle_xor(float, int);
+int simd_shuffle_xor(int, int);
 uint simd_sum(uint), simd_prefix_exclusive_sum(uint);
 
 struct simdgroup_float8x8 {

@@ -10,6 +10,7 @@
 
 typedef unsigned int uint, uint32_t;
 typedef signed char int8_t;
+typedef unsigned char uint8_t;
 typedef int int32_t;
 typedef long int64_t;
 typedef unsigned long uint64_t;

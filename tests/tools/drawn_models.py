@@ -87,6 +87,7 @@ def detector(path: Path) -> None:
                 backbone_name="resnet18", weights=None, returned_layers=[2, 3, 4]
             )
             tower = [nn.Conv2d(256, 256, 3, padding=1), nn.GroupNorm(32, 256), nn.SiLU()]
+            self.spread = nn.GroupNorm(CLASSES, CLASSES, affine=False)
             self.head = nn.Sequential(*tower, nn.Conv2d(256, 4 + CLASSES, 1))
 
         def forward(self, images):
@@ -98,8 +99,8 @@ def detector(path: Path) -> None:
                 boxes.append(
                     torch.cat([centres - reach[:, :2], centres + reach[:, 2:]], 1).flatten(2) * stride
                 )
-                # So that about a hundred pass, with scores far apart.
-                scores.append((found[:, 4:].flatten(2) * 12 - 16).sigmoid())
+                # Whatever the weights, some hundreds pass, with scores far apart.
+                scores.append((self.spread(found[:, 4:]).flatten(2) * 3 - 11.5).sigmoid())
             boxes, scores = torch.cat(boxes, 2).transpose(1, 2), torch.cat(scores, 2)
             image, kind, place = Suppress.apply(boxes, scores).unbind(1)
             return boxes[image, place], scores[image, kind, place], kind

@@ -91,6 +91,8 @@ KERNELS = {
         w = Unsqueeze(a, i[1]) y, state = com.microsoft.CausalConvWithState <activation = "silu"> (s, w)""",
     "group_moments": """a = Transpose <perm = [0, 2, 1]> (t) g = ReduceMax <keepdims = 0> (m, i[0])
         y = GroupNormalization <num_groups = 8> (a, g, g)""",
+    "byte_fit": "y, scale, zero = DynamicQuantizeLinear(long)",
+    "byte_product": f"{_BYTES} y = MatMulInteger(bytes, bytes)",
     "resample": 'y = Resize <mode = "linear"> (x, "", f[1, 1, 2, 0.6])',
     "grid_sample": """grid = Reshape(x, i[2, 12, 8, 2])
         y = GridSample <mode = "cubic", padding_mode = "reflection"> (x, grid)""",

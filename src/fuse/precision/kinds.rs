@@ -55,3 +55,11 @@ fn only_replaces(scatter: &Node) -> bool {
 pub fn moves(node: &Node) -> bool {
     kind(node) == Kind::Move || node.is("Gather")
 }
+
+/// Its place among the inputs and among the outputs.
+pub const STATE: (usize, usize) = (3, 1);
+
+/// Such an op converts its state as it reads and writes it, so that keeps its type.
+pub fn has_a_state(node: &Node) -> bool {
+    matches!(&*node.op, "LinearAttention" | "CausalConvWithState")
+}

@@ -11,7 +11,7 @@ mod residual;
 use std::collections::{HashMap, HashSet};
 
 use self::constants::Constants;
-use self::kinds::{Kind, kind, moves};
+use self::kinds::{Kind, STATE, has_a_state, kind, moves};
 use super::Report;
 use crate::error::Result;
 use crate::ir::DType::{self, F16, F32};
@@ -200,6 +200,9 @@ impl Pass<'_> {
         let mut retyped = node.clone();
         for (index, input) in retyped.inputs.iter_mut().enumerate() {
             let Some(value) = input.as_mut().filter(|it| self.dtype(**it) == Some(from)) else { continue };
+            if has_a_state(node) && index == STATE.0 {
+                continue;
+            }
             let takes_any_type =
                 node.is("SpelledAttention") && ops::SPELLED_MASK_AND_FACTORS.contains(&index);
             *value = if takes_any_type { self.as_made(*value) } else { self.convert(*value, to, &node.name) };
@@ -211,6 +214,7 @@ impl Pass<'_> {
         for (index, output) in retyped.outputs.iter_mut().enumerate() {
             // Attention's presents must stay the graph's outputs, for the plan to know a cache.
             let has_twin = from != to || (retyped.provisional && (index == 0 || is_exact));
+            let has_twin = has_twin && !(has_a_state(node) && index == STATE.1);
             if let Some(output) = output.as_mut().filter(|it| has_twin && self.dtype(**it) == Some(from)) {
                 let twin = self.add_twin(*output, to);
                 twins.push((std::mem::replace(output, twin), twin));

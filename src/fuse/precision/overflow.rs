@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use super::kinds::{Kind, kind, moves};
+use super::kinds::{Kind, STATE, has_a_state, kind, moves};
 use super::residual;
 use crate::ir::{Attribute, DType, Domain, Graph, Node, ValueId, ValueType};
 use crate::lowering::{Parsed, Source, Usage};
@@ -105,7 +105,9 @@ fn passes_nan_on(graph: &Graph, node: &Node, parsed: &Parsed) -> bool {
         | "Resize"
         | "GroupQueryAttention"
         | "LinearAttention"
+        | "LinearAttentionGate"
         | "CausalConvWithState"
+        | "GatedAdd"
         | "Dropout" => true,
         op if op.starts_with("Reduce") || op.ends_with("Pool") || op.contains("Norm") => true,
         _ => parsed.lowering.properties.elementwise || !matches!(kind(node), Kind::Typed | Kind::Other),
@@ -113,7 +115,8 @@ fn passes_nan_on(graph: &Graph, node: &Node, parsed: &Parsed) -> bool {
     by_name && node.results().all(|it| is_float_tensor(graph, it))
 }
 
-/// For each value: whether it reaches attention unchanged, short of a cache, and whether it is such a cache.
+/// For each value: whether it reaches attention unchanged, short of a cache, and whether it is such a cache or a
+/// recurrent state.
 fn find_attended(graph: &Graph) -> (Vec<bool>, Vec<bool>) {
     let (mut attended, mut caches) = (vec![false; graph.values.len()], vec![false; graph.values.len()]);
     let producers = graph.producers();
@@ -122,6 +125,7 @@ fn find_attended(graph: &Graph) -> (Vec<bool>, Vec<bool>) {
         if attends || node.op == "GroupQueryAttention" || node.op == "Attention" {
             [1, 2].into_iter().filter_map(|it| node.output(it)).for_each(|present| caches[present] = true);
         }
+        node.output(STATE.1).filter(|_| has_a_state(node)).inspect(|&state| caches[state] = true);
         let inputs = match attends {
             true => (0..3).filter_map(|it| node.input(it)).collect(),
             false if moves(node) && node.results().any(|it| attended[it]) => node.reads().collect(),

@@ -24,6 +24,9 @@ enum class Kind { FromShapes, FromWeights, Varying };
 
 bool only_views(const array& it) {
   constexpr std::string_view kViews[] = {"Broadcast", "ExpandDims", "Slice", "Squeeze", "Transpose"};
+  if (it.primitive().name() == std::string_view("Reshape")) {
+    return it.inputs()[0].status() != array::unscheduled && it.inputs()[0].flags().row_contiguous;
+  }
   return std::find(std::begin(kViews), std::end(kViews), it.primitive().name()) != std::end(kViews);
 }
 

@@ -64,6 +64,10 @@ impl Array {
         Ok(guard::metal_fused_head(sizes).filter(|_| pads).unwrap_or(head))
     }
 
+    pub fn attention_stores_scores(sizes: AttentionSizes) -> Result<bool> {
+        Ok(guard::metal_fused_head(sizes).is_none() || device::selected()?.backend == Backend::Cpu)
+    }
+
     /// `self` is the queries. The result for one whose mask is all -inf differs by kernel, so callers who
     /// care replace it.
     pub fn attend(
@@ -94,7 +98,7 @@ impl Array {
         // The softmax is as much work as a hundred more terms.
         tally::count_product(&scores, sizes.head + value_head + 100, 0);
         let backend = device::selected()?.backend;
-        if fused_head.is_none() || backend == Backend::Cpu {
+        if Self::attention_stores_scores(sizes)? {
             guard::tensor(&scores, self.dtype())?;
         }
         // Padding gains CUDA nothing. The CPU pads like Metal, so that tests cover it.

@@ -4,6 +4,7 @@ use super::reduction::kernel_dtype;
 use crate::error::Result;
 use crate::ir::shape;
 use crate::mlx::call::{build, int, ints};
+use crate::mlx::device::{self, Backend};
 use crate::mlx::guard::{self, Fault, Primitive};
 use crate::mlx::tally;
 use crate::mlx::{Array, Operand};
@@ -40,7 +41,9 @@ impl Convolution {
         let (&[outputs, .., 3, 3, inputs], spatial) = (weights.shape(), self.pads.len()) else {
             return false;
         };
+        // CUDA has no such fault, and its float32 is many times slower than its half precision.
         x.dtype().widened() != x.dtype()
+            && device::selected().is_ok_and(|it| it.backend != Backend::Cuda)
             && self.groups == 1
             && (spatial - 2..spatial).all(|index| self.is_dense(index))
             && inputs % 32 == 0
@@ -72,6 +75,12 @@ impl Array {
             }
         }
         let x = self.pad(&first, 0)?;
+        let is_pointwise = weights.size() == weights.shape()[0] * self.shape()[last]
+            && weights.shape()[last] == self.shape()[last]
+            && (0..spatial).all(|index| rest.strides[index] == 1 && rest.pads[index] == (0, 0));
+        if is_pointwise && std::env::var_os("NO_POINTWISE").is_none() {
+            return x.matmul(&weights.as_matrix(1)?.transposed()?);
+        }
         match rest.is_half_winograd(&x, weights) {
             true => x.widened(|x| x.convolve_in_mlx(&weights.widen()?, &rest)),
             false => x.convolve_in_mlx(weights, &rest),

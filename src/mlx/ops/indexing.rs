@@ -5,7 +5,7 @@ use crate::error::{Result, ensure};
 use crate::ir::{DType, shape};
 use crate::mlx::call::{ArrayList, build, check, int};
 use crate::mlx::guard::{self, Primitive};
-use crate::mlx::{Array, Operand, sys};
+use crate::mlx::{Array, Operand, sys, tally};
 
 /// What a scatter does with the value that is already there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,6 +28,7 @@ impl Array {
         if indices.rank() > 1 && self.rank() + indices.rank() > guard::MAX_RANK {
             return self.take(&indices.flatten()?, axis)?.reshape(&result);
         }
+        tally::count_elements(shape::size(&result)?);
         let axis = int(axis)?;
         build!([self, indices] mlx_take_axis(self.raw(), indices.raw(), axis))
     }

@@ -3,8 +3,8 @@
 use super::views::Origin;
 use crate::error::{Result, ensure};
 use crate::ir::shape::{self, Span};
-use crate::mlx::call::{ArrayList, build, int, ints, stream_for};
-use crate::mlx::{Array, Operand, guard};
+use crate::mlx::call::{ArrayList, build, check, int, ints, stream_for};
+use crate::mlx::{Array, Operand, guard, sys};
 
 impl Array {
     pub fn reshape(&self, to: &[i64]) -> Result<Self> {
@@ -96,6 +96,19 @@ impl Array {
     /// The same elements, packed in row-major order.
     pub fn contiguous(&self) -> Result<Self> {
         build!([self] mlx_contiguous(self.raw(), false))
+    }
+
+    /// The same elements, once `earlier` is computed. MLX works on many branches of a graph at once, so work that
+    /// is done in parts to save memory must say that each follows the last.
+    pub fn after(&self, earlier: Option<&Self>) -> Result<Self> {
+        let Some(earlier) = earlier.filter(|it| !it.is_empty() && !self.is_empty()) else {
+            return Ok(self.clone());
+        };
+        let (mut results, own, earlier) =
+            (ArrayList::unset(), ArrayList::new([self]), ArrayList::new([earlier]));
+        // SAFETY: both lists are live, and mlx-c fills an unset one.
+        check(unsafe { sys::mlx_depends(&mut results.0, own.0, earlier.0) })?;
+        Ok(results.to_vec()?.remove(0))
     }
 
     /// One span for each axis.

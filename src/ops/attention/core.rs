@@ -4,6 +4,11 @@ use crate::error::{Result, ensure};
 use crate::ir::{DType, shape};
 use crate::mlx::{Array, Mask};
 
+/// Of a matrix of scores that is held in memory.
+const MOST_SCORES: i64 = 1 << 24;
+/// Fewer would make poor products.
+const FEWEST_QUERIES: i64 = 64;
+
 /// `[B, L, heads * D]` as `[B, heads, L, D]`.
 pub fn split_heads(x: &Array, heads: i64, what: &str) -> Result<Array> {
     let [batch, length, width] = shape::dims(x.shape(), what)?;
@@ -119,8 +124,42 @@ impl Attention {
         Ok(())
     }
 
-    /// The result, without the matrix of scores where MLX can avoid it.
+    /// The result, without the matrix of scores where MLX can avoid it, and else with a part of it at a time.
     pub fn run(mut self) -> Result<Array> {
+        let sizes = Array::attention_sizes(&self.queries, &self.keys, &self.values, self.bias.as_ref())?;
+        let scores_of_a_query = shape::size(&self.queries.shape()[..2])?.saturating_mul(sizes.keys);
+        let at_once = (MOST_SCORES / scores_of_a_query.max(1)).max(FEWEST_QUERIES);
+        if sizes.queries <= at_once || (self.softcap == 0.0 && !Array::attention_stores_scores(sizes)?) {
+            return self.run_at_once();
+        }
+        if sizes.queries > sizes.keys {
+            self.move_causality_into_bias()?;
+        }
+        let mut results = Vec::new();
+        for first in (0..sizes.queries).step_by(at_once as usize) {
+            let count = at_once.min(sizes.queries - first);
+            let seen = if self.causal { sizes.keys - (sizes.queries - first - count) } else { sizes.keys };
+            let of_part = |bias: &Array| {
+                let bias = bias.with_rank(4)?;
+                let cut = |it: Array, axis, from, to| {
+                    if it.shape()[axis] == 1 { Ok(it) } else { it.narrow(axis, from, to) }
+                };
+                cut(cut(bias, 2, first, count)?, 3, 0, seen)
+            };
+            let part = Self {
+                queries: self.queries.narrow(2, first, count)?.after(results.last())?,
+                keys: self.keys.narrow(2, 0, seen)?,
+                values: self.values.narrow(2, 0, seen)?,
+                bias: self.bias.as_ref().map(of_part).transpose()?,
+                sinks: self.sinks.clone(),
+                ..self
+            };
+            results.push(part.run_at_once()?);
+        }
+        Array::concat(&results, 2)
+    }
+
+    fn run_at_once(mut self) -> Result<Array> {
         if self.softcap != 0.0 {
             return Ok(self.run_in_steps()?.result);
         }

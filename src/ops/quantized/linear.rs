@@ -4,6 +4,7 @@ use super::packed::{pack, unpack};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::DType::{self, F32, I8, I16, I32, U8, U16};
 use crate::ir::{Constant, Types, shape};
+use crate::kernels;
 use crate::lowering::{Context, In, Lowering, Reader};
 use crate::mlx::Array;
 
@@ -134,8 +135,11 @@ pub fn dequantize(node: &mut Reader) -> Result<Lowering, Decline> {
     Ok(if weight.is_some() { lowering.expands() } else { lowering })
 }
 
-/// uint8 values, the scale and the zero point that cover the range of `x` and 0.
 pub fn fit_to_bytes(x: &Array) -> Result<[Array; 3]> {
+    kernels::fit_to_bytes(x, fit_by_reducing)
+}
+
+fn fit_by_reducing(x: &Array) -> Result<[Array; 3]> {
     let all: Vec<_> = (0..x.rank()).collect();
     let (least, greatest) = (x.min(&all)?.minimum(0)?.reshape(&[])?, x.max(&all)?.maximum(0)?.reshape(&[])?);
     let scale = greatest.sub(&least)?.div(255.0)?.or_else(&greatest.ne(&least)?, 1)?;

@@ -4,6 +4,7 @@ use super::linear::{BYTES, centred, fit_to_bytes, to_integers};
 use crate::error::{Decline, Result, ensure};
 use crate::ir::DType::{self, F32, I32};
 use crate::ir::{Types, shape};
+use crate::kernels::{ByteFactor, byte_product};
 use crate::lowering::{Context, In, Lowering, Reader, Value};
 use crate::mlx::Array;
 use crate::ops::conv::{Conv, filters_channels_last};
@@ -41,27 +42,36 @@ impl Factor {
         Ok(Self { integers, zero: node.optional_like(zero, integers)? })
     }
 
-    fn centre(
+    /// The integers as they were laid out, with the zero point as `shaped` makes it.
+    fn with_zero(
         self,
         cx: &Context,
-        integers: &Array,
+        integers: Array,
         shaped: impl Fn(Array) -> Result<Array>,
-    ) -> Result<Array> {
-        let zero = cx.optional(self.zero)?.map(shaped).transpose()?;
-        let dims = zero.as_ref().map_or(&[][..], Array::shape);
+    ) -> Result<ByteFactor> {
+        let zero = cx.optional(self.zero)?.map_or_else(|| Array::scalar(0, integers.dtype()), shaped)?;
         ensure!(
-            shape::broadcasts_to(dims, integers.shape()),
-            "a zero point of shape {dims:?} does not fit its tensor's {:?}",
+            shape::broadcasts_to(zero.shape(), integers.shape()),
+            "a zero point of shape {:?} does not fit its tensor's {:?}",
+            zero.shape(),
             integers.shape()
         );
-        centred(integers, zero.as_ref())
+        Ok((integers, zero))
     }
 }
 
+fn centre((integers, zero): &ByteFactor) -> Result<Array> {
+    centred(integers, Some(zero))
+}
+
+fn multiply(a: &ByteFactor, b: &ByteFactor) -> Result<Array> {
+    byte_product(a, b, |a, b| exact_product(&centre(a)?, &centre(b)?))
+}
+
 fn product(cx: &Context, a: Factor, b: Factor) -> Result<Array> {
-    exact_product(
-        &a.centre(cx, &cx.array(a.integers)?, per_row)?,
-        &b.centre(cx, &cx.array(b.integers)?, per_column)?,
+    multiply(
+        &a.with_zero(cx, cx.array(a.integers)?, per_row)?,
+        &b.with_zero(cx, cx.array(b.integers)?, per_column)?,
     )
 }
 
@@ -133,8 +143,7 @@ pub fn dynamic_matmul(node: &mut Reader) -> Result<Lowering, Decline> {
     let (b_scale, bias) = (node.input_like(2, x)?, node.optional_like(4, x)?);
     let lowering = Lowering::new(move |cx| {
         let [a, a_scale, a_zero] = fit_to_bytes(&cx.array(x)?)?;
-        let sums =
-            exact_product(&centred(&a, Some(&a_zero))?, &b.centre(cx, &cx.array(b.integers)?, per_column)?)?;
+        let sums = multiply(&(a, a_zero), &b.with_zero(cx, cx.array(b.integers)?, per_column)?)?;
         plus(cx, sums.cast(F32)?.mul(a_scale.mul(per_column(cx.array(b_scale)?)?)?)?, bias)
     });
     Ok(lowering.heavy())
@@ -149,9 +158,9 @@ pub fn gemm(node: &mut Reader) -> Result<Lowering, Decline> {
         let matrix = |factor: Factor, turned| {
             if turned { cx.array(factor.integers)?.transposed() } else { cx.array(factor.integers) }
         };
-        let sums = exact_product(
-            &a.centre(cx, &matrix(a, turn_a)?, per_row)?,
-            &b.centre(cx, &matrix(b, turn_b)?, per_column)?,
+        let sums = multiply(
+            &a.with_zero(cx, matrix(a, turn_a)?, per_row)?,
+            &b.with_zero(cx, matrix(b, turn_b)?, per_column)?,
         )?;
         rescale.apply(cx, &plus(cx, sums, bias)?, alpha)
     });
@@ -160,8 +169,9 @@ pub fn gemm(node: &mut Reader) -> Result<Lowering, Decline> {
 
 /// Channels-last int32.
 fn convolve(cx: &Context, conv: &Conv, x: Factor, filters: Factor) -> Result<Array> {
-    let x = x.centre(cx, &cx.channels_last(x.integers)?, |zero| zero.reshape(&[]))?;
-    let filters = filters.centre(cx, &cx.array(filters.integers)?, |zero| zero.along(0, x.rank()))?;
+    let x = centre(&x.with_zero(cx, cx.channels_last(x.integers)?, |zero| zero.reshape(&[]))?)?;
+    let filters =
+        centre(&filters.with_zero(cx, cx.array(filters.integers)?, |zero| zero.along(0, x.rank()))?)?;
     let (last, cells) = (x.rank() - 1, shape::size(conv.spatial(x.shape(), filters.shape())?.1)?);
     let per_group = filters.shape()[last];
     in_pieces(per_group, (EXACT_TERMS / cells.max(1)).max(1), |start, count| {

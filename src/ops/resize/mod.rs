@@ -161,8 +161,11 @@ fn resize(node: &mut Reader) -> Result<Lowering, Decline> {
             let stays = |stretch: &Stretch| {
                 stretch.scale == 1.0 || (method.antialias && stretch.input == stretch.output)
             };
-            let changed = || stretches.iter().enumerate().filter(|(_, stretch)| !stays(stretch));
-            for (axis, stretch) in changed() {
+            let mut changed: Vec<_> =
+                stretches.iter().enumerate().filter(|(_, stretch)| !stays(stretch)).collect();
+            // Shrinking first keeps each step within the input's size or the result's.
+            changed.sort_by_key(|(_, stretch)| stretch.output > stretch.input);
+            for (axis, stretch) in changed {
                 y = resample(&y, axis, &method, stretch)?;
             }
             for (axis, stretch) in stretches.iter().enumerate().filter(|it| crops && it.1.scale != 1.0) {
