@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -26,6 +27,8 @@ from workloads import CORPUS, WORKLOADS
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
 TF32_TOLERANCE = 2e-2
+# A longer run of the CPU provider is made only once, as the reference.
+LONGEST_REPEATED_SECONDS = 3
 
 
 def check(run: Run, feed: Feed, want: list, tolerance: float) -> None:
@@ -41,7 +44,8 @@ def measure(name: str, scratch: Path, args: argparse.Namespace, results: report.
     load = functools.cache(lambda engine: engines.load(engine, workload, models, scratch))
     for case, make_feed in list(workload.cases.items())[: args.cases]:
         feed = make_feed()
-        want, works = load(CPU)(feed), {}
+        reference, started = load(CPU), time.perf_counter()
+        want, works, seconds = reference(feed), {}, time.perf_counter() - started
         for engine in engines.available(workload):
             try:
                 if engine != CPU:
@@ -55,9 +59,11 @@ def measure(name: str, scratch: Path, args: argparse.Namespace, results: report.
                 )
         if engines.makes_small_calls(works[OURS]):
             results.notes.append(f"The calls of {name} are small, so ort-mlx gives them to the CPU provider.")
-        times = results.times[name, case] = timing.in_turns(works, args.rounds, args.seconds)
+        once = {CPU: timing.Time.of([seconds])} if seconds > LONGEST_REPEATED_SECONDS else {}
+        works = {engine: it for engine, it in works.items() if engine not in once}
+        times = results.times[name, case] = timing.in_turns(works, args.rounds, args.seconds) | once
         print(f"{name}, {case}:", "; ".join(f"{key} {it}" for key, it in times.items()), file=sys.stderr)
-    if args.startup:
+    if args.startup and workload.times_loading:
         results.starts[name] = startup.measure(list(works), name, models, scratch, args.processes)
         print(f"{name}:", results.starts[name], file=sys.stderr)
 

@@ -24,6 +24,7 @@ class Workload:
     drops_maps: bool = False
     # As a share of the largest value on the CPU provider.
     tolerance: float = 1e-3
+    times_loading: bool = True
     options: dict[str, str] = field(default_factory=dict)
 
     def models(self, corpus: Path, scratch: Path) -> list[str]:
@@ -132,9 +133,15 @@ WORKLOADS = {
         options={"kv_cache": "device"},
     ),
     "sd-unet": Workload(
-        ["sd-unet-fp16"], {"2 x 64 x 64": lambda: denoising(2, 64)}, native="unet", tolerance=0.02
+        ["sd-unet-fp16"],
+        {"2 x 64 x 64": lambda: denoising(2, 64)},
+        native="unet",
+        tolerance=0.02,
+        times_loading=False,
     ),
-    "sd-vae": Workload(["sd-vae-fp16"], {"512 x 512": lambda: latents(64)}, tolerance=0.02),
+    "sd-vae": Workload(
+        ["sd-vae-fp16"], {"512 x 512": lambda: latents(64)}, tolerance=0.02, times_loading=False
+    ),
     "detector": Workload(["detector"], batches("images", 3, 640, 640, sizes=(1,))),
     "piper": Workload(["piper"], {f"{n} phonemes": lambda n=n: phonemes(n) for n in (32, 256)}),
     "silero-vad": Workload(

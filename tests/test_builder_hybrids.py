@@ -43,7 +43,9 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize(("provider", "precision"), [("cpu", "fp32"), ("webgpu", "fp16"), ("webgpu", "int4")])
+@pytest.mark.parametrize(
+    ("provider", "precision"), [("cpu", "fp32"), ("cpu", "int4"), ("webgpu", "fp16"), ("webgpu", "int4")]
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_partition_gives_the_cpu_builds_logits(family, provider, precision, tmp_path):
     import transformers

@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import assert_same, check, check_error, f32, i64, normal, on_mlx, parse
+from harness import assert_same, check, check_error, f32, i64, normal, on_mlx, parse, primitives
 
 LOWEST = np.finfo("f4").min
 CONSTANTS = {
@@ -391,3 +391,32 @@ def test_a_residual_goes_into_its_product(capfd):
         capfd, "float[A,B,8] x, float[C,D,E] z", "p = MatMul(x, a) y = Add(z, p)", feeds, a=normal(8, 8)
     )
     assert applied(log) == "1 residual product"
+
+
+GROUP_NORMS = [
+    ("1 group norm", [0, 2, -1], "s = Shape(c)", 1),
+    # Other shapes: groups that cut through channels or images, and a result that stays flat.
+    ("1 group norm", [0, 8, -1], "s = Shape(c)", 1),
+    ("1 group norm", [-1, 2, 6], "s = Shape(c)", 1),
+    ("1 group norm", [0, 2, -1], "s = Constant <value_ints = [0, -1]> ()", 1),
+    ("", [0, 2, -1], "s = Shape(c)", 3),
+]
+
+
+@pytest.mark.parametrize("source", ["Conv(x, w)", "Neg(x)"])
+@pytest.mark.parametrize(("want", "groups", "shape", "gain"), GROUP_NORMS, ids=str)
+def test_a_group_norm_as_pytorch_exports_it(want, groups, shape, gain, source, capfd):
+    body = f"""c = {source} g = Reshape(c, groups) n = InstanceNormalization <epsilon = 0.01> (g, gain, shift)
+        {shape} y = Reshape(n, s)"""
+    weights = {"w": normal(4, 4, 1, 1), "groups": i64(groups), "gain": np.full(groups[1], gain, "f4")}
+    feeds = [{"x": normal(2, 4, 3, 6, mean=2)}, {"x": normal(1, 4, 6, 1)}]
+    log = fusions(capfd, "float[N,4,H,W] x", body, feeds, shift=np.zeros(groups[1], "f4"), **weights)
+    assert applied(log) == want
+
+
+def test_a_factor_of_one_is_dropped_unless_it_changes_the_rank_or_makes_an_output():
+    graph = "g (float[3] x) => (y, z) { a = Div(x, one) b = Mul(a, one) c = Mul(b, wide) y = Neg(c) z = Mul(x, one) }"
+    model, feed = parse(graph, one=f32(1), wide=f32([[1]])), {"x": normal(3)}
+    check(model, feed)
+    [counts] = primitives(on_mlx(model, device="cpu"), feed)
+    assert (counts["Divide"], counts["Multiply"]) == (0, 2)

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -154,6 +155,34 @@ def test_whisper_from_the_model_builder(whisper, speech, provider, precision, tm
         snapshot("openai/whisper-tiny", "*.json", "*.txt", "model.safetensors"), tmp_path, provider, precision
     )
     assert generate(load(tmp_path), speech).text() == generate(load(whisper), speech).text()
+
+
+@pytest.mark.parametrize("provider", ["cpu", "webgpu"])
+def test_whisper_in_onnxruntime_genai(speech, provider, tmp_path):
+    import onnxruntime_genai as og
+
+    with wave.open(audio := str(tmp_path / "talk.wav"), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes((speech * 32767).astype("<i2").tobytes())
+
+    def transcript(model):
+        start = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+        settings, processor = og.GeneratorParams(model), model.create_multimodal_processor()
+        settings.set_search_options(max_length=24, batch_size=1)
+        generator = og.Generator(model, settings)
+        generator.set_inputs(processor([start], audios=og.Audios.open(audio)))
+        while not generator.is_done():
+            generator.generate_next_token()
+        return processor.decode(generator.get_sequence(0))
+
+    source = snapshot("openai/whisper-tiny", "*.json", "*.txt", "model.safetensors")
+    build(source, tmp_path / "reference", "cpu", "fp32")
+    build(source, tmp_path / "built", provider, "fp32")
+    with report.collecting() as events:
+        model = ort_mlx.genai_model(tmp_path / "built")
+    placement = report.placement_from(events)
+    assert len(placement.partitions) == 2 and not placement.declined
+    assert transcript(model) == transcript(og.Model(str(tmp_path / "reference"))) != ""
 
 
 def test_whisper_names_bad_audio(whisper):

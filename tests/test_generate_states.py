@@ -4,6 +4,7 @@ import ort_mlx
 import pytest
 from harness import RUNTIME, session_options
 from ort_mlx import generate
+from ort_mlx.cli import report
 from small_decoders import Reference, assert_follows, build, drawn, load, save
 
 pytestmark = pytest.mark.skipif(RUNTIME < (1, 28), reason="the ops are newer")
@@ -67,3 +68,15 @@ def test_a_state_of_no_fixed_size_is_named(tmp_path):
     model.graph.input[-1].type.tensor_type.shape.dim[2].dim_param = "free"
     with pytest.raises(ValueError, match=r'"past.3.recurrent".*expected a state of a fixed size'):
         load(save(tmp_path, model))
+
+
+def test_in_float16_the_states_keep_their_type_and_are_not_watched(tmp_path):
+    model = build("hybrid", dtype="f2")
+    ours, prompt = load(save(tmp_path, model)), drawn(9)
+    assert_follows(generate(ours, prompt, max_tokens=5, logits=True), Reference(model), prompt, 8 * 2**-11)
+    counts = []
+    for it in ours, load(save(tmp_path / "plain", build("grouped", dtype="f2"))):
+        with report.collecting(count=True) as events:
+            generate(it, drawn(3, 1), max_tokens=4, speculate=False).tokens()
+        counts.append(report.of_kind(events, "evaluation")[-1]["primitives"]["Max"])
+    assert counts[0] == counts[1]

@@ -318,3 +318,9 @@ def test_four_bit_values_in_weights_and_between_nodes(dtype, shape):
         session = with_fallback(model, cpu_nodes=name)
         assert len(placement(session)[1]) == 1
         assert_same(session.run(None, feed), on_cpu(model).run(None, feed))
+
+
+def test_boxes_of_equal_scores_are_taken_in_their_order():
+    boxes = f32([[[0, 3 * n, 1, 3 * n + 1] for n in range(5)]])
+    node = Node("NonMaxSuppression", boxes, f32([[[-0.0, -2, 0.0, -1, -1]]]), i64([9]))
+    check_values(node, i64([[0, 0, n] for n in (0, 2, 3, 4, 1)]))

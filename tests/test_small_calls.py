@@ -43,7 +43,9 @@ def ran(session, feed):
 
 
 def layer(width=256):
-    return parse("g (float[N,K] x) => (y) { a = MatMul(x, w) y = Tanh(a) }", w=normal(width, width, std=0.05))
+    return parse(
+        "g (float[N,K] x) => (y) { a = MatMul(x, w) y = Tanh(a) }", w=normal(width, 8 * width, std=0.05)
+    )
 
 
 def test_each_run_goes_where_its_shapes_say(gpu, capfd):

@@ -37,6 +37,8 @@ const INHERITED: [&str; 8] = [
     "session.set_denormal_as_zero",
     "session.x64quantprecision",
 ];
+/// Those kernels have given wrong convolutions on the M4.
+const NO_KLEIDI: &str = "mlas.disable_kleidiai";
 
 /// A partition as an ONNX model.
 pub struct Model {
@@ -57,9 +59,8 @@ impl Model {
         }
         let names = |ids: &[usize]| ids.iter().map(|&id| graph.values[id].name.clone()).collect();
         let mut settings = settings.to_vec();
-        settings.retain(|(key, _)| INHERITED.iter().any(|it| key.starts_with(it)));
-        // Those kernels have given wrong convolutions on the M4.
-        settings.push(("mlas.disable_kleidiai".into(), "1".into()));
+        settings.retain(|(key, _)| INHERITED.iter().any(|it| key.starts_with(it)) && key != NO_KLEIDI);
+        settings.push((NO_KLEIDI.into(), "1".into()));
         let model =
             |bytes| Self { bytes, inputs: names(&graph.inputs), outputs: names(&graph.outputs), settings };
         Ok(model::write(graph, weights, partition.opsets()?).ok().map(model))

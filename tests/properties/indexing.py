@@ -128,6 +128,8 @@ def filters(g):
     axis = g.pick(None, g.axis(x.ndim))
     return g.pick(
         Node("NonZero", x.astype(g.pick(x.dtype, "?"))),
+        # Too many for the host to look through.
+        Node("NonZero", g.tensor([g.free(130, 140), 2, 64], "i4", -1, 1).astype(x.dtype)),
         Node("Compress", x, g.tensor([g.dim()], "?"), axis=axis),
         Node(
             "Unique", x if x.size else np.ones([2] * x.ndim, x.dtype), axis=axis, sorted=g.flag(), outputs=4
@@ -137,7 +139,7 @@ def filters(g):
 
 @generator()
 def non_max_suppression(g):
-    batch, classes, count = g.dim(1, 2), g.dim(1, 3), g.dim(0, 20)
+    batch, classes, count = g.dim(1, 2), g.dim(1, 3), g.dim(0, g.pick(20, 150))
     boxes, scores = (
         g.tensor([batch, count, 4], low=0, high=4),
         g.tensor([batch, classes, count], low=0, high=1),

@@ -33,8 +33,7 @@ def run(args: argparse.Namespace) -> Result:
         groups[node.op, node.reason].append(node.label)
     declined = sorted(groups.items(), key=lambda it: -len(it[1]))
     lines = [f"{placement.summary()}; device: {device}", *report.small_calls(ran)]
-    may_move = sum(it["small_calls"] for it in report.of_kind(events, "loaded"))
-    if may_move and not (args.inputs or args.dim):
+    if placement.moves_small_calls and not (args.inputs or args.dim):
         lines.append(
             "Calls that are too small for the GPU run on the CPU provider; --inputs or --dim tries one."
         )

@@ -91,6 +91,7 @@ def _summarize(sessions: list[Seen], as_json: bool, process: int) -> None:
     ]
     lines = [
         f"{it.model}: {it.placement.summary() if it.placement.on_mlx else 'not on MLX'}; runs: {it.runs}"
+        + ", the small ones on the CPU provider" * it.placement.moves_small_calls
         for it in sessions
     ]
     lines = [f"device: {get_device()}", *lines] if lines else ["the program created no session"]

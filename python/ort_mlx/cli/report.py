@@ -37,6 +37,8 @@ class Placement:
     partitions: list[list[Node]] = field(default_factory=list)
     declined: list[Node] = field(default_factory=list)
     fusions: collections.Counter[str] = field(default_factory=collections.Counter)
+    # Whether some partition gives its small calls to the CPU provider.
+    moves_small_calls: bool = False
 
     @property
     def on_mlx(self) -> list[Node]:
@@ -79,4 +81,5 @@ def placement_from(events: list[Event]) -> Placement:
         placement.declined += (Node(**node, reason=reason) for node, reason in declined)
     for event in of_kind(events, "fusions"):
         placement.fusions.update(event["counts"])
+    placement.moves_small_calls = any(it["small_calls"] for it in of_kind(events, "loaded"))
     return placement

@@ -75,12 +75,6 @@ impl Array {
             }
         }
         let x = self.pad(&first, 0)?;
-        let is_pointwise = weights.size() == weights.shape()[0] * self.shape()[last]
-            && weights.shape()[last] == self.shape()[last]
-            && (0..spatial).all(|index| rest.strides[index] == 1 && rest.pads[index] == (0, 0));
-        if is_pointwise && std::env::var_os("NO_POINTWISE").is_none() {
-            return x.matmul(&weights.as_matrix(1)?.transposed()?);
-        }
         match rest.is_half_winograd(&x, weights) {
             true => x.widened(|x| x.convolve_in_mlx(&weights.widen()?, &rest)),
             false => x.convolve_in_mlx(weights, &rest),
