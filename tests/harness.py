@@ -113,6 +113,10 @@ def parse(graph, opset=22, **weights):
     return model
 
 
+# For a session whose calls are small and whose test is about what MLX does with them.
+ALL_ON_MLX = without_small_calls({})
+
+
 def session_options(log_level=4):
     """Optimizations are off, so that each side gets the nodes as they were written."""
     options = settings(as_reference=True)

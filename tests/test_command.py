@@ -258,7 +258,8 @@ def test_exec_counts_runs_after_set_providers_apart(split):
 session.run(None, {"x0": np.ones((1, 2, 8), "f4")})"""
     (split.parent / "app.py").write_text(PROGRAM.replace("sys.exit(7)", move))
     first, second = command("exec", "app.py", "model.onnx", cwd=split.parent).stderr.splitlines()[-2:]
-    assert first.endswith("9 of 11 nodes on MLX, in 3 partitions; runs: 3")
+    small = ", the small ones on the CPU provider" * (ort_mlx.get_device() != "cpu")
+    assert first.endswith(f"9 of 11 nodes on MLX, in 3 partitions; runs: 3{small}")
     assert second.endswith("model.onnx: not on MLX; runs: 1")
 
 

@@ -415,7 +415,8 @@ def test_a_group_norm_as_pytorch_exports_it(want, groups, shape, gain, source, c
 
 
 def test_a_factor_of_one_is_dropped_unless_it_changes_the_rank_or_makes_an_output():
-    graph = "g (float[3] x) => (y, z) { a = Div(x, one) b = Mul(a, one) c = Mul(b, wide) y = Neg(c) z = Mul(x, one) }"
+    graph = """g (float[3] x) => (y, z) {
+        a = Div(x, one) b = Mul(a, one) c = Mul(b, wide) y = Neg(c) z = Mul(x, one) }"""
     model, feed = parse(graph, one=f32(1), wide=f32([[1]])), {"x": normal(3)}
     check(model, feed)
     [counts] = primitives(on_mlx(model, device="cpu"), feed)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import ort_mlx
 import pytest
-from harness import RUNTIME, session_options
+from harness import ALL_ON_MLX, RUNTIME, session_options
 from onnx import helper
 from ort_mlx import generate
 from ort_mlx.cli import report
@@ -206,7 +206,7 @@ def test_speculation_from_a_draft(pair, kind, settings):
 @each_kind
 def test_a_model_of_several_partitions_goes_through_run(tmp_path, kind):
     folder = save(tmp_path, model := build(kind))
-    ours = ort_mlx.load_model(folder, session_options(), cpu_nodes="y1", prefill_piece=4)
+    ours = ort_mlx.load_model(folder, session_options(), cpu_nodes="y1", prefill_piece=4, **ALL_ON_MLX)
     reference = Reference(model)
     assert not ours.keeps_cache_on_device
     prompts = [drawn(9), drawn(3, 1)]

@@ -2,7 +2,7 @@
 
 import ort_mlx
 import pytest
-from harness import RUNTIME, session_options
+from harness import ALL_ON_MLX, RUNTIME, session_options
 from ort_mlx import generate
 from ort_mlx.cli import report
 from small_decoders import Reference, assert_follows, build, drawn, load, save
@@ -58,7 +58,9 @@ def test_only_a_text_that_goes_on_reuses_the_state(folder, reference, ending):
 
 
 def test_through_run(folder, reference):
-    model = ort_mlx.load_model(folder, session_options(), cpu_nodes="LinearAttention", prefill_piece=4)
+    model = ort_mlx.load_model(
+        folder, session_options(), cpu_nodes="LinearAttention", prefill_piece=4, **ALL_ON_MLX
+    )
     assert not model.keeps_cache_on_device
     assert_follows(generate(model, drawn(9), max_tokens=6, logits=True), reference, drawn(9))
 

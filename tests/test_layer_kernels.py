@@ -6,7 +6,7 @@ from harness import RUNTIME, Const, Node, assert_same, f32, normal, on_cpu, on_m
 from ort_mlx import get_device
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-needs_linear_attention = pytest.mark.skipif(RUNTIME < (1, 25), reason="the op is newer")
+needs_linear_attention = pytest.mark.skipif(RUNTIME < (1, 26), reason="the op is newer")
 
 
 def agrees(run, node, launches=1, tolerance=None):

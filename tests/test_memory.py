@@ -19,7 +19,7 @@ import onnx
 import ort_mlx
 import pytest
 import test_decoder_cache as decoding
-from harness import assert_same, i64, normal, on_cpu, on_mlx, parse, placement, with_fallback
+from harness import ALL_ON_MLX, assert_same, i64, normal, on_cpu, on_mlx, parse, placement, with_fallback
 
 MIB, WIDTH = 2**20, 512
 INCLUDE = Path(__file__).parent.parent / "include"
@@ -62,7 +62,7 @@ def in_use():
 def test_the_report_agrees_with_mlx(tmp_path):
     before = ort_mlx.process_memory()["active"]
     onnx.save(chain(2), path := tmp_path / "model.onnx")
-    loaded, from_file = Loaded(chain(6), {"x0": normal(1024, WIDTH)}), ort_mlx.session(path)
+    loaded, from_file = Loaded(chain(6), {"x0": normal(1024, WIDTH)}), ort_mlx.session(path, **ALL_ON_MLX)
     pair = decoding.Pair(decoding.sessions_for(decoding.decoder(), "device"), 600, batch=8)
     pair.step(300, [300] * 8)
     report = ort_mlx.memory()[-3:]
