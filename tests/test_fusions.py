@@ -5,7 +5,19 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import assert_same, check, check_error, f32, i64, normal, on_mlx, parse, primitives
+from harness import (
+    MICROSOFT,
+    RUNTIME,
+    assert_same,
+    check,
+    check_error,
+    f32,
+    i64,
+    normal,
+    on_mlx,
+    parse,
+    primitives,
+)
 
 LOWEST = np.finfo("f4").min
 CONSTANTS = {
@@ -421,3 +433,15 @@ def test_a_factor_of_one_is_dropped_unless_it_changes_the_rank_or_makes_an_outpu
     check(model, feed)
     [counts] = primitives(on_mlx(model, device="cpu"), feed)
     assert (counts["Divide"], counts["Multiply"]) == (0, 2)
+
+
+@pytest.mark.skipif(RUNTIME < (1, 30), reason="the op is newer")
+def test_layers_look_their_multimodal_angles_up_once():
+    sizes = "rotary_embedding_dim = 8, num_heads = 2"
+    turn = f"{MICROSOFT}.MRotaryEmbedding <mrope_section = [2, 1, 1], {sizes}>"
+    body = " ".join(f"{after} = {turn} ({before}, at, cos, sin)" for before, after in ("xq", "qk", "ky"))
+    tables = {"cos": normal(9, 4), "sin": normal(9, 4)}
+    model = parse(f"g (float[1,3,16] x, int64[3,1,3] at) => (y) {{ {body} }}", **tables)
+    check(model, feed := {"x": normal(1, 3, 16), "at": np.arange(9).reshape(3, 1, 3)})
+    [counts] = primitives(on_mlx(model, device="cpu", compile="never"), feed)
+    assert counts["GatherAxis"] == 2

@@ -63,6 +63,7 @@ pub fn optimize(
             }
         }
     }
+    rotary::split_off_angles(graph);
     cleanup::simplify(graph);
     driver::apply(graph, &[attention::early_scale()], report);
     cleanup::remove_unused(graph);

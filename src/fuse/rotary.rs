@@ -1,9 +1,10 @@
-//! A rotary embedding, spelled as `x * cos + concat(-high, low) * sin` for the two halves of `x`.
+//! Rewrites of rotary embeddings.
 
 use super::driver::{Fusion, Miss, Rewrite, require};
 use super::pattern::{any, op};
-use crate::ir::{Attribute, Domain, Node, Types};
+use crate::ir::{Attribute, Domain, Graph, Node, Types, ValueInfo};
 
+/// `x * cos + concat(-high, low) * sin`, for the two halves of `x`.
 pub fn fusion() -> Fusion {
     let x = any("x");
     let high = op("Slice", [&x, &any("high start")]).named("high");
@@ -30,4 +31,34 @@ fn replace(rewrite: &mut Rewrite) -> Result<Node, Miss> {
     let inputs =
         ["x", "cos", "sin", "swapped", "high", "high start", "low start"].map(|name| rewrite.get(name));
     Ok(rewrite.replacement(Domain::Fused, "SpelledRotary", &inputs, &attributes))
+}
+
+/// Gives the table lookup of each `MRotaryEmbedding` a node of its own. Those of all layers are then merged.
+pub fn split_off_angles(graph: &mut Graph) {
+    for node in std::mem::take(&mut graph.nodes) {
+        let is_multimodal = node.domain == Domain::Microsoft && node.op == "MRotaryEmbedding";
+        let (true, &[x, positions, Some(cos), sin]) = (is_multimodal, &node.inputs[..]) else {
+            graph.nodes.push(node);
+            continue;
+        };
+        let tables = [(); 2].map(|()| {
+            graph.values.push(ValueInfo { shape: None, constant: None, ..graph.values[cos].clone() });
+            Some(graph.values.len() - 1)
+        });
+        let part = |domain, op, inputs: &[_], outputs: &[_], keys: &[&str]| {
+            let kept = keys.iter().filter_map(|&key| Some((key, node.attribute(key)?.clone())));
+            Node {
+                outputs: outputs.into(),
+                ..Node::new(&node.name, domain, op, inputs, &Vec::from_iter(kept))
+            }
+        };
+        let (lookup, turn) = (
+            ["rotary_embedding_dim", "mrope_section", "mrope_layout", "scale"],
+            ["rotary_embedding_dim", "num_heads", "interleaved"],
+        );
+        graph.nodes.extend([
+            part(Domain::Fused, "TokenAngles", &[Some(cos), positions, sin], &tables, &lookup),
+            part(Domain::Onnx, "RotaryEmbedding", &[x, tables[0], tables[1]], &node.outputs, &turn),
+        ]);
+    }
 }

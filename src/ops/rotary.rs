@@ -13,6 +13,7 @@ pub const OPS: &[Op] = &[
     microsoft("RotaryEmbedding", contributed),
     microsoft("MRotaryEmbedding", multimodal),
     fused("SpelledRotary", spelled),
+    fused("TokenAngles", token_angles),
 ];
 
 #[derive(Clone, Copy)]
@@ -44,14 +45,8 @@ impl Rotary {
     fn apply(&self, cx: &mut Context, positions: Option<Array>) -> Result<Array> {
         let (cos, sin) = (cx.array(self.cos)?, cx.array(self.sin)?);
         let Some(positions) = positions else { return self.turn(cx, cos, sin) };
-        let positions = self.rows_of_tables(cx, &positions)?;
+        let positions = rows_of_tables(cx, self.cos, self.sin, &positions)?;
         self.turn(cx, cos.take(&positions, 0)?, sin.take(&positions, 0)?)
-    }
-
-    fn rows_of_tables(&self, cx: &mut Context, positions: &Array) -> Result<Array> {
-        let [rows, _] = shape::dims(&cx.shape(self.cos), "the cosines")?;
-        shape::expect(&cx.shape(self.sin), &cx.shape(self.cos), "the sines")?;
-        cx.clamped(positions, Bounds { least: 0, greatest: rows - 1, what: "position" })
     }
 
     /// With a row of each table for each token.
@@ -71,6 +66,12 @@ impl Rotary {
             _ => rotation.apply(&x),
         }
     }
+}
+
+fn rows_of_tables(cx: &mut Context, cos: In, sin: In, positions: &Array) -> Result<Array> {
+    let [rows, _] = shape::dims(&cx.shape(cos), "the cosines")?;
+    shape::expect(&cx.shape(sin), &cx.shape(cos), "the sines")?;
+    cx.clamped(positions, Bounds { least: 0, greatest: rows - 1, what: "position" })
 }
 
 fn standard(node: &mut Reader) -> Result<Lowering, Decline> {
@@ -93,44 +94,75 @@ fn contributed(node: &mut Reader) -> Result<Lowering, Decline> {
 }
 
 /// A token has a position in time, height and width, and each pair of a head follows one of the three.
-fn multimodal(node: &mut Reader) -> Result<Lowering, Decline> {
-    node.only("is_packed_batching", 0)?;
-    let (rotary, positions) = (Rotary::read(node, 2)?, node.input(1, Types::INDEX)?);
-    let (sections, layout): (Vec<i64>, i64) =
-        (node.required("mrope_section")?, node.attr_or("mrope_layout", 0)?);
-    let scale = node.attr_or("scale", 1.0)?;
-    ensure!((0..=1).contains(&layout), "mrope_layout is {layout}, supported: 0 and 1");
-    let sizes = sections[..]
-        .try_into()
-        .ok()
-        .filter(|it: &[i64; 3]| it.iter().all(|size| (0..1 << 20).contains(size)));
-    let Some([time, height, width]) = sizes else {
-        bail!("mrope_section is {sections:?}, expected 3 counts of pairs")
-    };
-    let followed = move |pair: i64| match layout {
-        0 => i64::from(pair >= time) + i64::from(pair >= time + height),
-        _ if pair / 3 < [0, height, width][pair as usize % 3] => pair % 3,
-        _ => 0,
-    };
-    Ok(Lowering::new(move |cx| {
-        let ([_, batch, length], pairs) =
-            (shape::dims(&cx.shape(positions), "position_ids")?, time + height + width);
-        shape::expect(&cx.shape(positions), &[3, batch, length], "position_ids")?;
-        let rows = rotary.rows_of_tables(cx, &cx.array(positions)?)?;
-        let turned = if rotary.rotated > 0 { rotary.rotated / 2 } else { cx.shape(rotary.cos)[1] };
-        ensure!(pairs == turned, "mrope_section is {sections:?}, expected a sum of {turned}");
-        let followed = Array::vector(DType::I32, (0..pairs).map(followed))?;
+struct Sections {
+    positions: In,
+    sizes: [i64; 3],
+    alternate: bool,
+    scale: f64,
+    rotated: i64,
+}
+
+impl Sections {
+    fn read(node: &mut Reader) -> Result<Self, Decline> {
+        node.only("is_packed_batching", 0)?;
+        let (sections, layout): (Vec<i64>, i64) =
+            (node.required("mrope_section")?, node.attr_or("mrope_layout", 0)?);
+        ensure!((0..=1).contains(&layout), "mrope_layout is {layout}, supported: 0 and 1");
+        let sizes = <[i64; 3]>::try_from(&sections[..]).ok();
+        let Some(sizes) = sizes.filter(|it| it.iter().all(|size| (0..1 << 20).contains(size))) else {
+            bail!("mrope_section is {sections:?}, expected 3 counts of pairs")
+        };
+        Ok(Self {
+            positions: node.input(1, Types::INDEX)?,
+            sizes,
+            alternate: layout == 1,
+            scale: node.attr_or("scale", 1.0)?,
+            rotated: node.attr_or("rotary_embedding_dim", 0)?,
+        })
+    }
+
+    fn followed_by(&self, pair: i64) -> i64 {
+        let [time, height, width] = self.sizes;
+        match self.alternate {
+            false => i64::from(pair >= time) + i64::from(pair >= time + height),
+            true if pair / 3 < [0, height, width][pair as usize % 3] => pair % 3,
+            true => 0,
+        }
+    }
+
+    /// The cosines and the sines of each token.
+    fn look_up(&self, cx: &mut Context, cos: In, sin: In) -> Result<[Array; 2]> {
+        let (positions, pairs) = (cx.array(self.positions)?, self.sizes.iter().sum());
+        let [_, batch, length] = shape::dims(positions.shape(), "position_ids")?;
+        shape::expect(positions.shape(), &[3, batch, length], "position_ids")?;
+        let rows = rows_of_tables(cx, cos, sin, &positions)?;
+        let turned = if self.rotated > 0 { self.rotated / 2 } else { cx.shape(cos)[1] };
+        ensure!(pairs == turned, "mrope_section is {:?}, expected a sum of {turned}", self.sizes);
+        let followed = Array::vector(DType::I32, (0..pairs).map(|pair| self.followed_by(pair)))?;
         let rows = rows.as_matrix(1)?.transposed()?.take(&followed, 1)?;
-        let [cos, sin] = [rotary.cos, rotary.sin].map(|table| {
-            let table = cx
-                .array(table)?
-                .narrow(1, 0, pairs)?
-                .take_along(&rows, 0)?
-                .reshape(&[batch, length, pairs])?;
-            if scale == 1.0 { Ok(table) } else { table.mul(scale) }
+        let [cos, sin] = [cos, sin].map(|table| {
+            let table = cx.array(table)?.narrow(1, 0, pairs)?.take_along(&rows, 0)?;
+            let table = table.reshape(&[batch, length, pairs])?;
+            if self.scale == 1.0 { Ok(table) } else { table.mul(self.scale) }
         });
-        rotary.turn(cx, cos?, sin?)
+        Ok([cos?, sin?])
+    }
+}
+
+fn multimodal(node: &mut Reader) -> Result<Lowering, Decline> {
+    let (rotary, sections) = (Rotary::read(node, 2)?, Sections::read(node)?);
+    Ok(Lowering::new(move |cx| {
+        let [cos, sin] = sections.look_up(cx, rotary.cos, rotary.sin)?;
+        rotary.turn(cx, cos, sin)
     }))
+}
+
+/// The part of `MRotaryEmbedding` that all layers have in common.
+fn token_angles(node: &mut Reader) -> Result<Lowering, Decline> {
+    let (cos, sections) = (node.input(0, Types::FLOAT)?, Sections::read(node)?);
+    let sin = node.input_like(2, cos)?;
+    node.makes_outputs(2);
+    Ok(Lowering::many(move |cx| sections.look_up(cx, cos, sin)))
 }
 
 /// `x * cos + swapped * sin`, where `fuse` found `swapped` to join two slices of `x`, the first negated.

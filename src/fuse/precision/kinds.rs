@@ -33,7 +33,6 @@ pub fn kind(node: &Node) -> Kind {
         | "SimplifiedLayerNormalization"
         | "SpelledNorm"
         | "RotaryEmbedding"
-        | "MRotaryEmbedding"
         | "SpelledRotary" => Kind::RowWise,
         "Gather" | "GatherBlockQuantized" | "EmbedLayerNormalization" => Kind::Lookup,
         "Reshape" | "Transpose" | "Flatten" | "Squeeze" | "Unsqueeze" | "Identity" | "Split" | "Slice"
