@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import onnx
 import onnxruntime as ort
 import ort_mlx
 import pytest
@@ -213,4 +214,5 @@ used(settings=(reused := ort.SessionOptions()))
 print(ort_mlx.session(model, reused).get_provider_graph_assignment_info()[0].ep_name[:3], end=" ")
 ort_mlx.make_default()
 used(settings=reused)"""
-    assert in_new_process(code).stdout == "CPU CPU MLX MLX MLX MLX CPU CPU CPU MLX MLX "
+    assert in_new_process(code).stdout == "CPU CPU MLX MLX MLX MLX CPU MLX CPU MLX MLX "
+    assert [it.op_type for it in onnx.load(tmp_path / "saved.onnx").graph.node] == ["Neg"]

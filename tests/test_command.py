@@ -253,14 +253,45 @@ def test_exec_runs_an_unchanged_program(split, how):
     assert "model.onnx: 9 of 11 nodes on MLX, in 3 partitions; runs: 3" in result.stderr
 
 
-def test_exec_counts_runs_after_set_providers_apart(split):
+def test_exec_keeps_mlx_through_set_providers_and_counts_the_later_runs_apart(split):
     move = """session.set_providers(["CPUExecutionProvider"])
 session.run(None, {"x0": np.ones((1, 2, 8), "f4")})"""
     (split.parent / "app.py").write_text(PROGRAM.replace("sys.exit(7)", move))
     first, second = command("exec", "app.py", "model.onnx", cwd=split.parent).stderr.splitlines()[-2:]
     small = ", the small ones on the CPU provider" * (ort_mlx.get_device() != "cpu")
     assert first.endswith(f"9 of 11 nodes on MLX, in 3 partitions; runs: 3{small}")
-    assert second.endswith("model.onnx: not on MLX; runs: 1")
+    assert second.endswith(f"9 of 11 nodes on MLX, in 3 partitions; runs: 1{small}")
+
+
+WORKERS = """import multiprocessing, sys, onnxruntime as ort
+def placed():
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    parts = ort.InferenceSession("model.onnx", options).get_provider_graph_assignment_info()
+    return sum(len(it.get_nodes()) for it in parts if it.ep_name.startswith("MLX"))
+ON_IMPORT = placed()
+def work():
+    return ON_IMPORT, placed()
+def main():
+    with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+        print(*pool.apply(work))
+    return 7
+if __name__ == "__main__":
+    sys.exit(main())"""
+
+
+@pytest.mark.parametrize(
+    ("program", "method"), [("app.py", "spawn"), ("app.py", "forkserver"), ("tool", "spawn")]
+)
+def test_exec_reaches_worker_processes_of_scripts_and_of_installed_commands(
+    split, program, method, monkeypatch
+):
+    (split.parent / "app.py").write_text(WORKERS)
+    (about := split.parent / "app-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: app\nVersion: 1")
+    (about / "entry_points.txt").write_text("[console_scripts]\ntool = app:main")
+    monkeypatch.setenv("PYTHONPATH", str(split.parent), prepend=":")
+    assert command("exec", program, method, status=7, cwd=split.parent).stdout == "9 9\n"
 
 
 @pytest.mark.parametrize("name", ["check", "diff", "bench"])
@@ -268,13 +299,15 @@ def test_each_mistake_gives_one_clear_line(split, name):
     folder = split.parent
     (folder / "cut").write_bytes(split.read_bytes()[:100])
     np.savez(folder / "shape.npz", x0=normal(1, 2, 7))
-    np.savez(folder / "type.npz", x0=normal(1, 2, 8, dtype="f8"))
+    np.savez(folder / "type.npz", x0=np.full((1, 2, 8), 1e300))
+    (folder / "pointer.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
     np.savez(folder / "name.npz", x=normal(1, 2, 8))
     for arguments, message in [
         (["none.onnx"], "none.onnx does not exist"),
         (["cut"], "cut failed:Protobuf parsing failed"),
         ([split, "--inputs", "shape.npz"], "x0 for the following indices index: 2 Got: 7 Expected: 8"),
-        ([split, "--inputs", "type.npz"], 'input "x0" is float64, expected float32'),
+        ([split, "--inputs", "type.npz"], 'input "x0" has the value 1e+300, expected what float32'),
+        (["pointer.onnx"], "pointer.onnx is a Git LFS pointer"),
         ([split, "--inputs", "name.npz"], 'name.npz has "x", and the inputs are: x0'),
         ([split, "--dim", "width=3"], "expected a count for one of: batch, length"),
         ([split, "-o", "device=tpu"], 'device is "tpu", valid values'),

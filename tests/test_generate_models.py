@@ -1,8 +1,5 @@
 """Published models, as they were exported, generate and transcribe as they do on the CPU provider."""
 
-import re
-import subprocess
-import sys
 import wave
 from pathlib import Path
 
@@ -10,7 +7,7 @@ import numpy as np
 import ort_mlx
 import pytest
 from corpus import GPT2, SENTENCES, SMOLLM, WHISPER
-from harness import CORPUS, EXAMPLES, assert_same, session_options
+from harness import CORPUS, assert_same, session_options
 from huggingface_hub import snapshot_download
 from more_models import T5
 from ort_mlx import generate
@@ -197,20 +194,3 @@ def test_whisper_names_bad_audio(whisper):
     ]:
         with pytest.raises(ValueError, match=message):
             generate(model, audio, **settings)
-
-
-def example(name, *arguments):
-    return subprocess.check_output([sys.executable, EXAMPLES / name, *arguments], text=True)
-
-
-def test_the_transcribe_example(speech, tmp_path):
-    import soundfile
-
-    soundfile.write(path := tmp_path / "speech.flac", speech, 16000)
-    assert "signed contract before Friday" in example("transcribe.py", path)
-
-
-def test_the_chat_example_follows_a_conversation():
-    questions = ["What is the capital of France?", "And of Italy?"]
-    answers = example("chat.py", *questions, "--model", CORPUS / "smollm2-int4-fp16", "--max-answer", "12")
-    assert re.search("Paris.*Rome", answers, re.DOTALL)

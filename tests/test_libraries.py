@@ -3,12 +3,13 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import ort_mlx
 import pytest
-from harness import EXAMPLES
+from harness import CORPUS, EXAMPLES
 
 pytestmark = pytest.mark.full
 PYTHON = EXAMPLES.parent / "target/corpus-venv/bin/python"
@@ -25,6 +26,17 @@ model = ORTModelForCausalLM.from_pretrained("distilbert/distilgpt2", export=True
 tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
 prompt = tokenizer("The bridge was closed, so", return_tensors="pt")
 result = model.generate(**prompt, max_new_tokens=12, do_sample=False).numpy()
+""",
+    # PyTorch says that it has a Mac's GPU, and keeps what is sent there.
+    "pipeline": """
+import torch, transformers.pipelines.base
+from optimum.onnxruntime import ORTModelForFeatureExtraction
+transformers.pipelines.base.is_torch_mps_available, move = lambda: True, torch.Tensor.to
+torch.Tensor.to = lambda x, *to, **named: x if "mps" in str([to, named]) else move(x, *to, **named)
+model = ORTModelForFeatureExtraction.from_pretrained("Xenova/all-MiniLM-L6-v2", file_name="model.onnx")
+extract = transformers.pipeline("feature-extraction", model, tokenizer="Xenova/all-MiniLM-L6-v2")
+assert extract.device.type == "mps"
+result = extract("The train was late again.")
 """,
     "piper": """
 from huggingface_hub import hf_hub_download
@@ -58,3 +70,26 @@ def test_library(name, tmp_path):
     np.testing.assert_allclose(
         np.load(tmp_path / "mlx.npy"), want, 0, 1e-3 * np.abs(want).max() * (want.dtype.kind == "f")
     )
+
+
+GENAI = """import onnxruntime_genai as og, sys
+from ort_mlx.cli import report
+with report.collecting() as events:
+    model = og.Model(og.Config(sys.argv[1]) if sys.argv[2] == "config" else sys.argv[1])
+settings = og.GeneratorParams(model)
+settings.set_search_options(max_length=16, do_sample=False)
+generator = og.Generator(model, settings)
+generator.append_tokens(og.Tokenizer(model).encode("The capital of France"))
+while not generator.is_done():
+    generator.generate_next_token()
+placement = report.placement_from(events)
+print(len(placement.partitions), len(placement.declined), generator.get_sequence(0).tolist())"""
+
+
+def test_an_onnxruntime_genai_program(tmp_path):
+    (program := tmp_path / "app.py").write_text(GENAI)
+    want, *ours = (
+        subprocess.check_output([sys.executable, *how, program, CORPUS / "smollm2-fp32", source], text=True)
+        for how, source in [([], "folder"), *((["-m", "ort_mlx", "exec"], it) for it in ("folder", "config"))]
+    )
+    assert want.startswith("0 0 [") and ours == [want.replace("0 0", "1 0", 1)] * 2

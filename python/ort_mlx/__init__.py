@@ -18,7 +18,7 @@ from ._memory import memory, process_memory, release_memory, set_memory_budget
 from ._runtime import append_execution_provider_library as _append
 from ._runtime import register
 from ._session import session
-from .generation import generate, load_model
+from .generation import generate, load_model, transcribe
 
 __all__ = [
     "append_to_session_options",
@@ -40,6 +40,7 @@ __all__ = [
     "release_memory",
     "session",
     "set_memory_budget",
+    "transcribe",
     "vendor",
     "version",
 ]

@@ -1,12 +1,17 @@
 """Makes sessions that other libraries create try MLX first."""
 
+import contextlib
 import functools
+import importlib.util
 import inspect
-from collections.abc import Callable, Sequence
+import multiprocessing.spawn
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnxruntime as ort
 
+from ._genai import selecting_mlx
 from ._library import EP_NAME, get_library_path
 from ._options import OptionValue, are_being_passed, as_texts, passing
 from ._runtime import append_execution_provider_library, register, runtime_version
@@ -15,17 +20,38 @@ from ._session import session
 _CPU = "CPUExecutionProvider"
 _SELECTS_BY_NAME = (1, 25)
 _options: dict[str, str] | None = None
+# Those that we gave MLX, with their session options.
+_sessions = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def make_default(**options: OptionValue) -> None:
-    """Every later `InferenceSession` in the process tries MLX first. The keywords are provider options."""
+    """Every later `InferenceSession` and onnxruntime-genai `Model` tries MLX first, in worker processes too.
+
+    The keywords are provider options.
+    """
+    _require_valid(texts := as_texts(options))
+    _install(texts)
+
+
+def _install(options: dict[str, str]) -> None:
     global _options
-    texts = as_texts(options)
-    _require_valid(texts)
     register()
     if _options is None:
         ort.InferenceSession.__init__ = _trying_mlx_first(ort.InferenceSession.__init__)
-    _options = texts
+        ort.InferenceSession.set_providers = _keeping_mlx_first(ort.InferenceSession.set_providers)
+        prepare = multiprocessing.spawn.get_preparation_data
+        multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "ort_mlx": _Inherited()}
+        if importlib.util.find_spec("onnxruntime_genai"):
+            model = importlib.import_module("onnxruntime_genai").Model
+            model.__init__ = _on_mlx(model.__init__)
+    _options = options
+
+
+class _Inherited:
+    """A worker process unpickles this before it imports the program."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _install, (_options,)
 
 
 def _require_valid(options: dict[str, str]) -> None:
@@ -51,21 +77,56 @@ def _trying_mlx_first(initialize: Callable[..., None]) -> Callable[..., None]:
         call = signature.bind(*positional, **named)
         if are_being_passed() or _is_left_alone(call.arguments):
             return initialize(*positional, **named)
-        with passing({**(_options or {}), **_put_mlx_first(call.arguments)}):
+        if (settings := call.arguments.get("sess_options")) and settings.optimized_model_filepath:
+            # ONNX Runtime cannot save a model once we have taken a node, so a session without us does.
+            initialize(*positional, **named)
+        with _not_saving(settings), passing({**(_options or {}), **_put_mlx_first(call.arguments)}):
             initialize(*call.args, **call.kwargs)
+        _sessions[call.args[0]] = settings
 
     return wrapper
 
 
+def _keeping_mlx_first(set_providers: Callable[..., None]) -> Callable[..., None]:
+    """optimum answers a move to PyTorch's `mps` device by asking for the CPU provider."""
+
+    @functools.wraps(set_providers)
+    def wrapper(self: Any, providers: Any = None, provider_options: Any = None) -> None:
+        # After a failed run, ONNX Runtime calls this itself to get away from us.
+        if self not in _sessions or providers is self._fallback_providers:
+            return set_providers(self, providers, provider_options)
+        arguments = {"providers": providers, "provider_options": provider_options}
+        with _not_saving(_sessions[self]), passing({**(_options or {}), **_put_mlx_first(arguments)}):
+            set_providers(self, arguments["providers"])
+
+    return wrapper
+
+
+def _on_mlx(initialize: Callable[..., None]) -> Callable[..., None]:
+    def wrapper(self: Any, model: Any) -> None:
+        if are_being_passed():
+            return initialize(self, model)
+        with selecting_mlx(model, _options or {}) as (config, keep_for):
+            initialize(self, config)
+        keep_for(self)
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def _not_saving(settings: ort.SessionOptions | None) -> Iterator[None]:
+    settings = settings or ort.SessionOptions()
+    path, settings.optimized_model_filepath = settings.optimized_model_filepath, ""
+    try:
+        yield
+    finally:
+        settings.optimized_model_filepath = path
+
+
 def _is_left_alone(arguments: dict[str, Any]) -> bool:
-    """ONNX Runtime cannot save a model once we have taken a node, and added providers keep their order."""
+    """Providers that were added to the session options keep their order."""
     settings = arguments.get("sess_options")
-    return bool(
-        settings
-        and (
-            settings.optimized_model_filepath or (settings.has_providers() and not arguments.get("providers"))
-        )
-    )
+    return bool(settings and settings.has_providers() and not arguments.get("providers"))
 
 
 def _put_mlx_first(arguments: dict[str, Any]) -> dict[str, str]:

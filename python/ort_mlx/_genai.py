@@ -1,10 +1,12 @@
 """Selects the provider in onnxruntime-genai, which can be a second copy of ONNX Runtime in the process."""
 
+import contextlib
 import json
 import os
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +28,19 @@ def genai_model(model: "StrPath | og.Config", **options: OptionValue) -> "og.Mod
     """
     import onnxruntime_genai as og
 
+    with selecting_mlx(model, options) as (config, keep_for):
+        loaded = og.Model(config)
+    keep_for(loaded)
+    return loaded
+
+
+@contextlib.contextmanager
+def selecting_mlx(
+    model: "StrPath | og.Config", options: Mapping[str, OptionValue]
+) -> Iterator[tuple["og.Config", Callable[["og.Model"], object]]]:
+    """The configuration to load meanwhile, and a function that keeps its files for as long as the model."""
+    import onnxruntime_genai as og
+
     with _registering:
         try:
             og.register_execution_provider_library(EP_NAME, get_library_path())
@@ -39,11 +54,8 @@ def genai_model(model: "StrPath | og.Config", **options: OptionValue) -> "og.Mod
     config.clear_providers()
     config.append_provider(EP_NAME)
     with passing({"kv_cache": "device", **options}):
-        loaded = og.Model(config)
-    if stand_in:
         # Its tokenizer is read later, from the same folder.
-        weakref.finalize(loaded, stand_in.cleanup)
-    return loaded
+        yield config, lambda loaded: stand_in and weakref.finalize(loaded, stand_in.cleanup)
 
 
 def _with_every_part_on_mlx(folder: Path) -> "tempfile.TemporaryDirectory[str] | None":

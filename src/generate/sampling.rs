@@ -21,6 +21,7 @@ pub struct Choice {
     /// Added to the logits.
     #[serde(deserialize_with = "super::objects::optional_array")]
     bias: Option<Array>,
+    timing: Option<Timing>,
     repetition_penalty: f64,
     /// The tokens that the penalty is for.
     seen: Vec<i64>,
@@ -33,6 +34,25 @@ pub struct Choice {
     key: [u32; 2],
     /// The host wants the logits too, as the model gave them.
     shows_logits: bool,
+}
+
+/// What Whisper may say next, as two ranges of tokens. Its doubt about a time is spread over many timestamps, so
+/// one of them is taken whenever together they are likelier than the best word.
+#[derive(Clone, Copy, Deserialize)]
+struct Timing {
+    words: [i64; 2],
+    times: [i64; 2],
+}
+
+impl Timing {
+    fn apply(self, scores: &Array) -> Result<Array> {
+        let tokens = Array::iota(scores.shape()[1], DType::I32)?;
+        let only =
+            |[from, to]: [i64; 2]| scores.or_else(&tokens.ge(from)?.and(tokens.lt(to)?)?, f64::NEG_INFINITY);
+        let (words, times) = (only(self.words)?, only(self.times)?);
+        let against_the_best_word = times.sub(words.max(&[1])?.maximum(f64::from(f32::MIN))?)?;
+        times.or_else(&against_the_best_word.exp()?.sum(&[1])?.gt(1)?, words.maximum(&times)?)
+    }
 }
 
 /// Tokens on the device.
@@ -86,6 +106,10 @@ pub fn choose(
     let (choices, mut scores) = (Choices(choices), logits.clone());
     if choices.any(|it| it.bias.is_some()) {
         scores = choices.biased(&scores.widen()?)?;
+    }
+    // A model with an encoder has no batch and no guesses.
+    if let [Choice { timing: Some(timing), .. }] = choices.0 {
+        scores = timing.apply(&scores.widen()?)?;
     }
     if choices.any(|it| it.repetition_penalty != 1.0) {
         scores = choices.penalized(&scores.widen()?, unlisted)?;

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 
 import onnxruntime as ort
 
-from . import bench, bundle, check, diff, doctor, execute
+from . import bench, bundle, chat, check, diff, doctor, embed, execute, generate, serve, transcribe
+from .result import printable
 
 _ERRORS_ONLY_BY_EXCEPTION = 4
 # ONNX Runtime's code, and the source line and signature that it puts before some messages.
@@ -18,10 +20,11 @@ _NOISE = re.compile(
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="ort-mlx", description="See what runs on MLX, whether it is right, and how fast."
+        prog="ort-mlx", description="Run models on MLX, and see whether they are right and how fast."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    named = {
+    tasks = {"chat": chat, "generate": generate, "embed": embed, "transcribe": transcribe, "serve": serve}
+    tools = {
         "check": check,
         "diff": diff,
         "bench": bench,
@@ -29,11 +32,12 @@ def _parser() -> argparse.ArgumentParser:
         "exec": execute,
         "bundle": bundle,
     }
-    for name, module in named.items():
+    for name, module in (tasks | tools).items():
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        if name in tools:
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
@@ -42,20 +46,28 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     args = _parser().parse_args()
     try:
-        if args.run is execute.run:
-            execute.prepare(args)
-            result = None
-        else:
-            ort.set_default_logger_severity(_ERRORS_ONLY_BY_EXCEPTION)
-            result = args.run(args)
+        if args.run is not execute.run:
+            return _run(args)
+        execute.prepare(args)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # The reader has enough. Python would complain again while it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except Exception as error:  # noqa: BLE001
-        message = " ".join(_NOISE.sub("", str(error)).split()) or type(error).__name__
+        message = printable(" ".join(_NOISE.sub("", str(error)).split())) or type(error).__name__
         print(message if message.startswith("ort-mlx: ") else f"ort-mlx: {message}", file=sys.stderr)
         return 2
-    if result is None:
-        execute.run(args)
+    execute.run(args)
+    return 0
+
+
+def _run(args: argparse.Namespace) -> int:
+    ort.set_default_logger_severity(_ERRORS_ONLY_BY_EXCEPTION)
+    # Else transformers says that PyTorch is missing, which we do not need.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if (result := args.run(args)) is None:
         return 0
     print(json.dumps(result.data, indent=1) if args.json else result.text)
     return {True: 0, False: 1, None: 3}[result.ok]

@@ -19,6 +19,7 @@ import onnxruntime as ort
 from .._library import EP_NAME, get_device
 from .._runtime import append_execution_provider_library
 from . import model, report
+from .inputs import make_feed
 from .result import Result, progress, table
 
 _CPU, _WEBGPU_PLUGIN = "CPUExecutionProvider", "onnxruntime_ep_webgpu"
@@ -125,7 +126,7 @@ def run(args: argparse.Namespace) -> Result:
     path, options, results = model.find(args.model), dict(args.option), []
     with report.collecting() as events:
         session = model.on_mlx(path, options)
-    feed, placement = model.make_feed(session, args.inputs, args.dim), report.placement_from(events)
+    feed, placement = make_feed(session, path, args), report.placement_from(events)
     with report.collecting() as ran:
         session.run(None, feed)
     if args.profile and report.small_calls(ran):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .._library import get_device
 from . import model, picture, report
+from .inputs import make_feed
 from .result import Result, printable
 
 _EXAMPLES = 3
@@ -19,10 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Result:
     options = dict(args.option)
     with report.collecting() as events:
-        session = model.on_mlx(model.find(args.model), options)
+        session = model.on_mlx(path := model.find(args.model), options)
+    feed = make_feed(session, path, args) if args.inputs or args.dim else None
     with report.collecting() as ran:
-        if args.inputs or args.dim:
-            session.run(None, model.make_feed(session, args.inputs, args.dim))
+        if feed is not None:
+            session.run(None, feed)
     placement = report.placement_from(events)
     device = "cpu" if options.get("device", "").lower() == "cpu" else get_device()
     if args.html:

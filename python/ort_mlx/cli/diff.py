@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime as ort
 
 from . import model, reference, report
+from .inputs import make_feed
 from .report import Node
 from .result import Result, printable, progress
 
@@ -42,7 +43,7 @@ class Comparison:
     def __init__(self, args: argparse.Namespace, bar: Any) -> None:
         self.options, self.bar = dict(args.option), bar
         path = model.find(args.model)
-        self.feed = model.make_feed(model.on_cpu(path, optimize_fully=False), args.inputs, args.dim)
+        self.feed = make_feed(model.on_cpu(path, optimize_fully=False), path, args)
         self.model = reference.Model(path)
         ort.set_seed(0)
         self.expected = self.results(self.model.on_cpu(optimize_fully=False))

@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import functools
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -33,7 +34,9 @@ class Seen:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_provider_options(parser)
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
-    parser.add_argument("program", metavar="SCRIPT")
+    parser.add_argument(
+        "program", metavar="PROGRAM", help="a script, or a command that a Python package installed"
+    )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
 
 
@@ -94,19 +97,30 @@ def _summarize(sessions: list[Seen], as_json: bool, process: int) -> None:
         + ", the small ones on the CPU provider" * it.placement.moves_small_calls
         for it in sessions
     ]
-    lines = [f"device: {get_device()}", *lines] if lines else ["the program created no session"]
+    lines = [f"device: {get_device()}", *lines] if lines else ["this process created no InferenceSession"]
     text = "\n".join(f"ort-mlx: {printable(it)}" for it in lines)
     print(json.dumps({"device": get_device(), "sessions": counts}) if as_json else text, file=sys.stderr)
+
+
+def _commands(name: str) -> list[importlib.metadata.EntryPoint]:
+    """A folder of the same name, such as the package's source, does not hide the command."""
+    return (
+        []
+        if os.path.isfile(name)
+        else list(importlib.metadata.entry_points(group="console_scripts", name=name))
+    )
 
 
 def prepare(args: argparse.Namespace) -> None:
     """What can fail before the program starts."""
     if args.is_module:
         sys.path.insert(0, os.getcwd())
-    elif os.path.exists(args.program):
+    elif not _commands(args.program):
         sys.path.insert(0, os.path.dirname(os.path.abspath(args.program)))
-    if not (importlib.util.find_spec(args.program) if args.is_module else os.path.exists(args.program)):
-        raise FileNotFoundError(f"{'the module ' * args.is_module}{args.program} does not exist")
+    if args.is_module and not importlib.util.find_spec(args.program):
+        raise FileNotFoundError(f"the module {args.program} does not exist")
+    if not (args.is_module or os.path.exists(args.program) or _commands(args.program)):
+        raise FileNotFoundError(f"{args.program} does not exist, as a script or as a command of this Python")
     make_default(**dict(args.option))
     atexit.register(_summarize, _watch_sessions(), args.json, os.getpid())
 
@@ -116,5 +130,7 @@ def run(args: argparse.Namespace) -> None:
     sys.argv = [args.program, *args.arguments]
     if args.is_module:
         runpy.run_module(args.program, run_name="__main__", alter_sys=True)
+    elif commands := _commands(args.program):
+        sys.exit(commands[0].load()())
     else:
         runpy.run_path(args.program, run_name="__main__")

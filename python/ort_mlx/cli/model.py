@@ -1,7 +1,6 @@
-"""Finds the model that the command line names, opens sessions on it, and makes its inputs."""
+"""Finds the model that the command line names, opens sessions on it, and compares results."""
 
 import argparse
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,8 @@ from .._session import session
 
 Feed = dict[str, npt.NDArray[Any]]
 
-_DEFAULT_LENGTH = 16
+_LFS_POINTER = b"version https://git-lfs"
 _SCALE_OF_ZEROS = 1e-3
-_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -40,7 +38,13 @@ def add_provider_options(parser: argparse.ArgumentParser) -> None:
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a file, a folder, or REPO:PATH on the Hugging Face Hub")
-    parser.add_argument("--inputs", metavar="FILE.npz", help="inputs by name; the others are drawn")
+    parser.add_argument(
+        "--inputs",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a .npz of inputs by name, or [NAME=]FILE.npy; the others are drawn",
+    )
     parser.add_argument(
         "--dim",
         type=_pair,
@@ -52,9 +56,17 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_provider_options(parser)
 
 
+def require_fetched(path: Path) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer and not the file itself; run `git lfs pull` there")
+
+
 def find(source: str) -> str:
     path, (repo, colon, file) = Path(source), source.partition(":")
     if path.is_file():
+        require_fetched(path)
         return source
     if path.is_dir():
         found = sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))
@@ -63,7 +75,7 @@ def find(source: str) -> str:
             raise ValueError(
                 f"{source} holds {', '.join(it.name for it in found) or 'no .onnx file'}, expected one model"
             )
-        return str(found[0])
+        return find(str(found[0]))
     if not (colon and file):
         raise FileNotFoundError(
             f"{source} does not exist; expected a file, a folder, or REPO:PATH on the Hub"
@@ -108,55 +120,6 @@ def without_small_calls(options: dict[str, str]) -> dict[str, str]:
 
 def on_cpu(model: str | bytes, optimize_fully: bool = True) -> ort.InferenceSession:
     return ort.InferenceSession(model, settings(optimize_fully, as_reference=True), ["CPUExecutionProvider"])
-
-
-def _dtype(declared: Any) -> np.dtype[Any]:
-    name = declared.type.removeprefix("tensor(").removesuffix(")")
-    try:
-        return np.dtype(_NUMPY_NAMES.get(name, name))
-    except TypeError:
-        raise ValueError(f'input "{declared.name}" is {declared.type}, which NumPy cannot hold') from None
-
-
-def _read(path: str) -> Feed:
-    if not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} {'is no .npz file' if Path(path).exists() else 'does not exist'}")
-    with np.load(path) as stored:
-        return dict(stored)
-
-
-def make_feed(opened: ort.InferenceSession, path: str | None, dims: list[tuple[str, str]]) -> Feed:
-    """Drawn floats lie from 0 to 1 and the rest is ones, which suits ids, masks, lengths and scales alike."""
-    declared, feed, rng = (
-        {it.name: it for it in opened.get_inputs()},
-        _read(path) if path else {},
-        np.random.default_rng(0),
-    )
-    free = {dim for it in declared.values() for dim in it.shape or [] if isinstance(dim, str)}
-    for name, size in dims:
-        if name not in free or not size.isdecimal():
-            raise ValueError(
-                f"--dim is {name}={size}, expected a count for one of: {', '.join(sorted(free)) or 'none'}"
-            )
-    sizes: dict[str | None, int] = {}
-    for name, value in feed.items():
-        if name not in declared:
-            raise ValueError(f'{path} has "{name}", and the inputs are: {", ".join(declared)}')
-        if value.dtype.kind != "U" and value.dtype != _dtype(declared[name]):
-            raise ValueError(f'input "{name}" is {value.dtype}, expected {_dtype(declared[name])}')
-        sizes |= {dim: size for dim, size in zip(declared[name].shape, value.shape) if isinstance(dim, str)}
-    sizes |= {name: int(size) for name, size in dims}
-
-    def length(axis: int, dim: int | str | None) -> int:
-        default = _DEFAULT_LENGTH if axis else 1
-        return dim if isinstance(dim, int) else default if dim is None else sizes.setdefault(dim, default)
-
-    for it in (it for it in declared.values() if it.name not in feed):
-        shape, dtype = [length(*axis) for axis in enumerate(it.shape)], _dtype(it)
-        feed[it.name] = np.asarray(
-            rng.random(shape) if dtype.kind == "f" else np.ones(shape, np.int64)
-        ).astype(dtype)
-    return feed
 
 
 def difference(got: Any, want: Any) -> float:

@@ -1,5 +1,7 @@
 """What a subcommand returns, and how it is shown."""
 
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +25,13 @@ def progress(label: str, total: int | None = None) -> Any:
 def printable(name: str) -> str:
     """A model's names must not steer the terminal."""
     return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in name)
+
+
+def for_terminal(text: str) -> str:
+    """Nor must its replies. They go to a file or a pipe as they are."""
+    return (
+        re.sub(r"[\0-\b\v-\x1f\x7f-\x9f]", lambda it: printable(it[0]), text) if sys.stdout.isatty() else text
+    )
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:

@@ -2,5 +2,6 @@
 
 from ._model import Model, generate, load_model
 from ._reply import Reply, Token
+from ._transcript import Segment, transcribe
 
-__all__ = ["Model", "Reply", "Token", "generate", "load_model"]
+__all__ = ["Model", "Reply", "Segment", "Token", "generate", "load_model", "transcribe"]

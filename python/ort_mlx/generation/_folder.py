@@ -143,11 +143,13 @@ def _from_genai(path: Path, file: str | None) -> Folder:
 
 
 def _whisper_tokens(path: Path, model: dict[str, Any]) -> dict[str, Any]:
-    """The builder drops these settings, but the tokenizer has them."""
+    """The builder drops these settings, but the tokenizer has most of them."""
     english_vocabulary = 51864
     added = _read(_first_file(path, ["tokenizer.json"])).get("added_tokens", [])
     ids = {it["content"]: it["id"] for it in added}
+    original = _read(file) if (file := path / "generation_config.json").is_file() else {}
     return {
+        **{key: original.get(key) for key in ("suppress_tokens", "begin_suppress_tokens")},
         "decoder_start_token_id": ids.get("<|startoftranscript|>"),
         "no_timestamps_token_id": ids.get("<|notimestamps|>"),
         "task_to_id": {"transcribe": ids.get("<|transcribe|>")},

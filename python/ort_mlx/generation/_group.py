@@ -73,6 +73,7 @@ class Group:
             and self._running == _Running(True, [])
             and all(not it.ending and len(it.tokens) + 1 < it.limit for it in self.sequences)
             and not self._wants_to_guess()
+            and not self.sequences[0].sampling.timing
         )
 
     def _start_with_known_tokens(self, may_guess: bool) -> None:

@@ -17,7 +17,7 @@ from ._folder import Folder, read_folder
 from ._graph import Feed, Graph
 from ._guessers import Draft, Lookup
 from ._native import Tensor
-from ._reply import Reply
+from ._reply import Reply, Token
 from ._sampling import Sampling, checked_count
 from ._scheduler import Scheduler
 from ._sequence import Sequence, Speculation
@@ -70,9 +70,11 @@ class Model:
             token = self._speech.language_token(language) if language else None
             fixed = self._encoder.hear(self._speech.features(prompt))
             if self._speech.is_multilingual and not language:
-                token = self._spoken_language(self._speech, fixed)
+                token = self._first_heard(self._speech, fixed, shows_logits=False).id
             sampling = dataclasses.replace(sampling, biases=self._speech.biases)
-            return Sequence(self._speech.prompt(token), 0, sampling, fixed=fixed)
+            return Sequence(
+                [*self._speech.prompt(token), self._speech.no_timestamps], 0, sampling, fixed=fixed
+            )
         if language:
             raise ValueError(f"language is {language!r}, expected none for a model that takes no audio")
         if not self._encoder:
@@ -80,9 +82,13 @@ class Model:
         fixed = self._encoder.read(self._tokens(prompt))
         return Sequence([self._folder.setting("decoder_start_token_id")], 0, sampling, fixed=fixed)
 
-    def _spoken_language(self, speech: Speech, fixed: Feed) -> int:
-        sequence = Sequence([speech.start], 2, Sampling(biases=(speech.only_languages, None)), fixed=fixed)
-        return Reply(self._scheduler, sequence, lambda _: "").tokens()[0]
+    def _first_heard(self, speech: Speech, fixed: Feed, shows_logits: bool) -> Token:
+        """The language, if the model knows several."""
+        bias = speech.only_languages if speech.is_multilingual else None
+        sequence = Sequence(
+            [speech.start], 2, Sampling(shows_logits=shows_logits, biases=(bias, None)), fixed=fixed
+        )
+        return next(Reply(self._scheduler, sequence, lambda _: ""))
 
     def _speculation(self, sequence: Sequence, draft: "Model | None") -> Speculation | None:
         if draft is None:

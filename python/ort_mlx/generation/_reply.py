@@ -42,10 +42,19 @@ class Reply:
     def __iter__(self) -> Self:
         return self
 
+    def _is_ready(self) -> bool:
+        return bool(self._sequence.ending) or self.prompt_tokens + len(self._given) < self._sequence.shown
+
+    def work_a_step(self) -> bool:
+        """Returns whether `next` would answer at once. A long prompt can so be given up while it is read."""
+        steps = self.steps
+        self._scheduler.work_until(lambda: self._is_ready() or self.steps > steps)
+        return self._is_ready()
+
     def __next__(self) -> Token:
         sequence = self._sequence
         place = sequence.prompt_length + len(self._given)
-        self._scheduler.work_until(lambda: bool(sequence.ending) or place < sequence.shown)
+        self._scheduler.work_until(self._is_ready)
         if place >= sequence.shown or not self._close.alive:
             raise sequence.error or StopIteration
         token = sequence.tokens[place]

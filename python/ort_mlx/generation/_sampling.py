@@ -38,6 +38,8 @@ class Sampling:
     shows_logits: bool = False
     # Added to the logits of the first new token, and of each later one.
     biases: tuple[Handle | None, Handle | None] = (None, None)
+    # Says from the new tokens which words and timestamps may follow, so steps cannot overlap.
+    timing: Callable[[list[int]], dict[str, list[int]]] | None = None
 
     def __post_init__(self) -> None:
         self._fixed = {

@@ -5,10 +5,10 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from ._batches import Batch
 from ._decoder import Decoder
 from ._group import Group
-from ._sequence import Sequence, common_length
+from ._sequence import Sequence
+from ._spares import Spares
 
 
 class Scheduler:
@@ -16,8 +16,7 @@ class Scheduler:
         self._decoder, self._max_batch = decoder, max_batch
         self._waiting = collections.deque[Sequence]()
         self._groups: list[Group] = []
-        # The cache of the last sequence that ended alone, with its tokens.
-        self._spare: tuple[Batch, list[int]] | None = None
+        self._spares = Spares(decoder)
         self._turn, self._is_working = threading.Condition(), False
 
     def add(self, sequence: Sequence) -> None:
@@ -70,21 +69,8 @@ class Scheduler:
     def _admit(self) -> None:
         while self._waiting and sum(len(it.sequences) for it in self._groups) < self._max_batch:
             if not (sequence := self._waiting[0]).ending:
-                self._groups.append(Group(self._decoder, [sequence], self._rewound_for(sequence)))
+                self._groups.append(Group(self._decoder, [sequence], self._spares.rewound_for(sequence)))
             self._waiting.popleft()
-
-    def _rewound_for(self, sequence: Sequence) -> Batch | None:
-        """The spare cache, if its text begins as the sequence does."""
-        if not self._spare or not (shared := common_length(self._spare[1], sequence.tokens[:-1])):
-            return None
-        if shared < len(self._spare[1]) and not self._decoder.can_rewind:
-            return None
-        batch, self._spare = self._spare[0], None
-        if not batch.set_spare(False):
-            return None
-        sequence.cached = shared
-        sequence.reused = min(shared, sequence.prompt_length)
-        return batch
 
     def _regroup(self) -> None:
         """Ended sequences leave, and those that are past their prompts come together."""
@@ -100,21 +86,13 @@ class Scheduler:
                 group.finish()
             if group.is_broken:
                 groups += [Group(self._decoder, [it]) for it in group.live]
-            elif group.live:
-                joining.append(group)
             else:
-                self._keep_spare(group)
+                self._spares.keep(group)
+                joining += [group] * bool(group.live)
         if joining:
             with _failing_only(joining):
                 groups.append(Group.joined(joining))
         self._groups = groups
-
-    def _keep_spare(self, group: Group) -> None:
-        (last, *others), decoder = group.sequences, self._decoder
-        # Closed from another thread, it may lack a token that its state has seen.
-        is_known = decoder.can_rewind or (decoder.takes_any_step and last.cached <= len(last.tokens))
-        if not others and not last.fixed and is_known and group.batch.set_spare(True):
-            self._spare = group.batch, last.tokens[: last.cached]
 
 
 @contextlib.contextmanager

@@ -78,7 +78,11 @@ class Sequence:
     def choice(self, ahead: int = 0, guessed: Iterable[int] = ()) -> Choice:
         """For the token that comes `ahead` places after the next."""
         index = len(self.tokens) - self.prompt_length + ahead
-        return self.sampling.choice(index, itertools.chain(self.tokens, guessed))
+        choice, timing = (
+            self.sampling.choice(index, itertools.chain(self.tokens, guessed)),
+            self.sampling.timing,
+        )
+        return choice | {"timing": timing(self.tokens[self.prompt_length :])} if timing else choice
 
     def add(self, chosen: Chosen) -> None:
         if self.ending:

@@ -1,10 +1,11 @@
 """Turns text into tokens and back, through transformers."""
 
 import functools
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from .._extras import require
 
 Message = Mapping[str, Any]
 # Enough for a decoder to see whether a word begins.
@@ -12,10 +13,7 @@ _CONTEXT_TOKENS = 8
 
 
 def transformers() -> Any:
-    try:
-        return importlib.import_module("transformers")
-    except ImportError as error:
-        raise ImportError("text and audio need transformers: pip install 'ort-mlx[generate]'") from error
+    return require("transformers", "generate")
 
 
 class Text:
@@ -35,13 +33,16 @@ class Text:
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, verbose=False))
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], start: str = "", **settings: Any) -> list[int]:
+        """The reply begins with `start`. The settings are the template's."""
         if not self.tokenizer.chat_template:
             raise ValueError(
                 f"{self._folder} has no chat template, so a prompt must be text or token numbers"
             )
-        text = self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        text = self.tokenizer.apply_chat_template(
+            list(messages), add_generation_prompt=True, tokenize=False, **settings
+        )
+        return list(self.tokenizer.encode(text + start, add_special_tokens=False, verbose=False))
 
     def stream(self, after: list[int]) -> Callable[[int], str]:
         """Gives the text that each token adds to `after`, which is none until a character is complete."""
