@@ -216,3 +216,24 @@ ort_mlx.make_default()
 used(settings=reused)"""
     assert in_new_process(code).stdout == "CPU CPU MLX MLX MLX MLX CPU MLX CPU MLX MLX "
     assert [it.op_type for it in onnx.load(tmp_path / "saved.onnx").graph.node] == ["Neg"]
+
+
+def test_a_selection_policy_chooses_the_registered_provider():
+    ort_mlx.register()
+    (options := recording()).set_provider_selection_policy(ort.OrtExecutionProviderDevicePolicy.PREFER_GPU)
+    assert_runs_on_mlx(ort.InferenceSession(MODEL.SerializeToString(), options))
+
+
+def test_a_lora_adapter_applies_to_the_runs_that_ask_for_it(tmp_path):
+    body = "h = MatMul(x, w) l = MatMul(x, a) u = MatMul(l, b) y = Add(h, u)"
+    weights = {"w": normal(64, 64), "a": normal(64, 0), "b": normal(0, 64)}
+    session = on_mlx(parse(f"g (float[N,64] x, float[64,R] a, float[R,64] b) => (y) {{ {body} }}", **weights))
+    x, a, b, stored = normal(3, 64), normal(64, 4), normal(4, 64), ort.AdapterFormat()
+    stored.set_parameters(
+        {name: ort.OrtValue.ortvalue_from_numpy(it) for name, it in {"a": a, "b": b}.items()}
+    )
+    stored.export_adapter(path := str(tmp_path / "one.onnx_adapter"))
+    (adapter := ort.LoraAdapter()).Load(path)
+    (adapted := ort.RunOptions()).add_active_adapter(adapter)
+    for options, added in [(None, 0), (adapted, a @ b)] * 3:
+        assert_same(session.run(None, {"x": x}, options), [x @ (weights["w"] + added)])

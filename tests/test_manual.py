@@ -9,6 +9,7 @@ import onnx
 import ort_mlx
 import pytest
 from harness import CORPUS, EXAMPLES, normal, parse
+from test_task_commands import silence
 
 PAGES = [EXAMPLES.parent / "README.md", *sorted(EXAMPLES.parent.glob("docs/*.md"))]
 
@@ -23,7 +24,12 @@ def samples():
                     ["-c", text], id=page.stem, marks=[pytest.mark.full] * ('"folder"' in text)
                 )
             for line in re.findall(r"^ort-mlx (.*)", text, re.MULTILINE):
-                yield pytest.param(["-m", "ort_mlx", *shlex.split(line, comments=True)], id=line.split()[0])
+                arguments = shlex.split(line, comments=True)
+                # A server does not end, and its own tests run it.
+                if (name := arguments[0]) != "serve":
+                    needs_a_large_model = name in ("chat", "generate", "transcribe")
+                    marks = [pytest.mark.full] * needs_a_large_model
+                    yield pytest.param(["-m", "ort_mlx", *arguments], id=name, marks=marks)
 
 
 @pytest.mark.parametrize("arguments", list(samples()))
@@ -34,9 +40,10 @@ def test_sample(arguments, tmp_path):
     )
     (tmp_path / "app.py").write_text("import onnxruntime\nonnxruntime.InferenceSession('model.onnx')")
     (tmp_path / "folder").symlink_to(CORPUS / "smollm2-int4")
+    silence(tmp_path).rename(tmp_path / "talk.wav")
     if ort_mlx.get_device() == "cpu":
         arguments = [it.replace('"gpu"', '"cpu"') for it in arguments]
-    subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, input=b"")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.stem)

@@ -28,7 +28,7 @@ def on_hub(name: str) -> OnHub | None:
 
 
 class Snapshot:
-    """A repository's folder in the Hub client's cache. Without a network, it holds what was fetched before."""
+    """A repository's folder in the client's cache. Without a network, it holds what was fetched before."""
 
     def __init__(self, hub: OnHub) -> None:
         from huggingface_hub import list_repo_files, snapshot_download
@@ -38,7 +38,7 @@ class Snapshot:
             self._files = list_repo_files(hub.repository, revision=hub.revision)
             small = next((it for it in self._files if it.endswith("config.json")), self._files[0])
             self.top = self._download(small).parents[small.count("/")]
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
             try:
                 kept = snapshot_download(
                     hub.repository, revision=hub.revision, local_files_only=True, allow_patterns="config.json"
