@@ -37,10 +37,10 @@ def refusal(*arguments, **settings):
 
 
 @contextlib.contextmanager
-def serving(*arguments, key=None):
+def serving(*arguments, key=None, program=ORT_MLX, environment=None):
     """A client of a new server, which must log no fault."""
     command = [
-        *ORT_MLX,
+        *program,
         "serve",
         *map(str, arguments),
         "--port",
@@ -48,7 +48,10 @@ def serving(*arguments, key=None):
         *["--api-key", key] * bool(key),
         *ON_MLX,
     ]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(command, stderr=log, env=environment) as server,
+    ):
         read = Path(log.name).read_text
         try:
             while not (url := re.search(r"http://127\.0\.0\.1:\d+/v1", read())):

@@ -1,5 +1,6 @@
 """The wheel and a git install, each in a fresh environment outside the checkout."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,7 +9,10 @@ from pathlib import Path
 
 import ort_mlx
 import pytest
+from commands import serving
+from corpus import MINILM, WHISPER
 from harness import CORPUS
+from test_transcribe import RATE, spoken, write
 
 REPOSITORY = Path(__file__).parent.parent
 CLEAN = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "ORT_MLX_LIBRARY")}
@@ -105,6 +109,21 @@ def test_a_fresh_install_runs_beside_mlx_and_transformers(source, tmp_path):
         environment.run("-c", OPTIONS_FOR_ONE_SESSION)
         environment.run("bin/ort-mlx", "doctor")
     environment.run("bin/ort-mlx", "doctor", "--full")
+
+
+@pytest.mark.full
+def test_the_commands_work_with_the_extras_alone(tmp_path):
+    """Those do not bring PyTorch."""
+    (environment := Environment(tmp_path)).install(f"{wheel()}[serve]")
+    question = ["--prompt", "What is the capital of France?", "--max-tokens", "8"]
+    assert "Paris" in environment.run("bin/ort-mlx", "generate", CORPUS / "smollm2-fp32", *question)
+    assert len(json.loads(environment.run("bin/ort-mlx", "embed", MINILM, "A text"))) == 384
+    talk = write(tmp_path / "talk.mp3", *[spoken("Please send me the signed contract.", RATE)] * 2)
+    assert "signed contract" in environment.run("bin/ort-mlx", "transcribe", WHISPER, talk)
+    with serving(CORPUS / "smollm2-fp32", program=[tmp_path / "bin/ort-mlx"], environment=CLEAN) as client:
+        messages = [{"role": "user", "content": question[1]}]
+        answer = client.chat.completions.create(model="any", messages=messages, max_tokens=8)
+    assert "Paris" in answer.choices[0].message.content
 
 
 @pytest.mark.full

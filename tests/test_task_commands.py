@@ -97,7 +97,7 @@ def printed_vectors(result):
 
 def test_embed_from_a_pasted_url():
     result = task("embed", f"https://huggingface.co/{MINILM}/blob/main/onnx/model.onnx", *SENTENCES[:3])
-    assert task("embed", MINILM, *SENTENCES[:3]).stderr == ""
+    assert task("embed", MINILM, "--truncate", *SENTENCES[:3]).stderr == ""
     assert_same(
         [printed_vectors(result)], [reference_vectors(sources.locate(MINILM).folder, SENTENCES[:3])], 1e-4
     )

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import inspect
 import multiprocessing.spawn
 import weakref
@@ -12,6 +11,7 @@ from typing import Any
 import onnxruntime as ort
 
 from ._genai import selecting_mlx
+from ._imports import when_imported
 from ._library import EP_NAME, get_library_path
 from ._options import OptionValue, are_being_passed, as_texts, passing
 from ._runtime import append_execution_provider_library, register, runtime_version
@@ -41,9 +41,7 @@ def _install(options: dict[str, str]) -> None:
         ort.InferenceSession.set_providers = _keeping_mlx_first(ort.InferenceSession.set_providers)
         prepare = multiprocessing.spawn.get_preparation_data
         multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "ort_mlx": _Inherited()}
-        if importlib.util.find_spec("onnxruntime_genai"):
-            model = importlib.import_module("onnxruntime_genai").Model
-            model.__init__ = _on_mlx(model.__init__)
+        when_imported("onnxruntime_genai", _put_models_on_mlx)
     _options = options
 
 
@@ -102,15 +100,18 @@ def _keeping_mlx_first(set_providers: Callable[..., None]) -> Callable[..., None
     return wrapper
 
 
-def _on_mlx(initialize: Callable[..., None]) -> Callable[..., None]:
+def _put_models_on_mlx(genai: Any) -> None:
+    initialize = genai.Model.__init__
+
     def wrapper(self: Any, model: Any) -> None:
         if are_being_passed():
-            return initialize(self, model)
+            initialize(self, model)
+            return
         with selecting_mlx(model, _options or {}) as (config, keep_for):
             initialize(self, config)
         keep_for(self)
 
-    return wrapper
+    genai.Model.__init__ = wrapper
 
 
 @contextlib.contextmanager

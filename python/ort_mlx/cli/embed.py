@@ -16,7 +16,9 @@ _TEXTS_AT_ONCE = 512
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sources.add_arguments(parser)
-    parser.add_argument("texts", nargs="*", metavar="TEXT", help="without any, each line of the input is one")
+    about = "without any, each line of the input is one"
+    # With "*", Python 3.11 would take no text that follows a flag.
+    parser.add_argument("texts", nargs="+", metavar="TEXT", help=about).required = False
     parser.add_argument("--input", type=Path, metavar="FILE", help="in place of standard input")
     parser.add_argument(
         "--output", type=Path, metavar="FILE.npy", help="save a matrix with a row for each text"

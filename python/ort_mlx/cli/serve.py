@@ -7,7 +7,7 @@ import socket
 import sys
 
 from .._embedding import Embedder
-from .._extras import require
+from .._imports import require
 from ..generation import Model
 from . import sources
 from .result import printable

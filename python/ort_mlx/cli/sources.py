@@ -47,7 +47,9 @@ def _kind(folder: Path) -> Kind:
         settings = dict(json.loads(path.read_bytes()))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} is no JSON object: {error}") from None
-    if "whisper" in (settings.get("model_type"), settings.get("model", {}).get("type")):
+    if (
+        settings.get("model", {}).get("type") if path.name == _GENAI else settings.get("model_type")
+    ) == "whisper":
         return "speech"
     if (folder / "modules.json").is_file():
         return "embedding"

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .._extras import require
+from .._imports import require
 from .._runtime import StrPath
 from ._native import Tensor
 

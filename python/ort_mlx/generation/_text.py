@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._extras import require
+from .._imports import require
 
 Message = Mapping[str, Any]
 # Enough for a decoder to see whether a word begins.

@@ -34,7 +34,7 @@ def _guarded(app: ASGIApp, key: str | None) -> ASGIApp:
                 answer = error_response(Refusal(401, 'expected the API key, as "Authorization: Bearer KEY"'))
         elif headers is not None and headers.get("origin", "").startswith(("http", "null")):
             # Any page that the user visits could otherwise post to this port.
-            answer = error_response(Refusal(403, "a web page may use this server only with an API key"))
+            answer = error_response(Refusal(403, "the request comes from a web page, expected a program"))
         await answer(scope, receive, send)
 
     return guard
