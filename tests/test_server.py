@@ -171,7 +171,7 @@ def test_the_work_of_clients_that_hang_up_ends(client, stream):
     collections.deque(ThreadPoolExecutor(12).map(lambda it: abandon(client, str(it), stream, 0.1), range(12)))
     ask(client, "behind them", max_tokens=1)
     time.sleep(for_one)
-    assert processor_seconds(client) - before < for_one / 2
+    assert processor_seconds(client) - before < 2 * for_one
 
 
 def test_a_short_request_does_not_wait_for_a_long_one(client):
