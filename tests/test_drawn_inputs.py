@@ -9,6 +9,7 @@ import pytest
 from harness import CORPUS, i64, normal, parse
 from ort_mlx.cli.inputs import make_feed
 from ort_mlx.cli.model import on_cpu
+from test_command import command
 
 TWO_INPUTS = "g (float[N] x, int32[N] k) => (y) { f = Cast <to = 1> (k) y = Add(x, f) }"
 
@@ -47,6 +48,13 @@ def test_a_model_that_takes_no_guess_gets_the_shapes_and_the_flags(feed_of):
     ):
         feed_of(graph, size=size)
     assert shapes(feed_of(graph, dim=[("L", "77")], size=size)) == [[1, 77]]
+
+
+def test_bench_draws_what_every_provider_takes(tmp_path):
+    graph = 'g (float[N,L] x) => (y) { y = Pad <mode = "reflect"> (x, pads) }'
+    onnx.save(parse(graph, pads=i64([0, 0, 0, 40])), path := tmp_path / "model.onnx")
+    printed = command("bench", path, "--runs", 1).stdout
+    assert "CPU" in printed and "failed" not in printed
 
 
 def test_single_arrays_are_matched_and_converted_without_harm(feed_of):

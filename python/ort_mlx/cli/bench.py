@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import importlib
 import importlib.util
 import json
@@ -122,11 +123,18 @@ def _row(result: dict[str, Any]) -> list[str]:
     return [name, f"{result['median_ms']:.2f}", spread, *times, f"{result['peak_bytes'] / 2**20:.0f}"]
 
 
+def _strictest(path: str, on_mlx: ort.InferenceSession) -> ort.InferenceSession:
+    """Drawn inputs must suit the CPU provider too, which refuses some shapes that we take."""
+    with contextlib.suppress(Exception):
+        return model.on_cpu(path, optimize_fully=False)
+    return on_mlx
+
+
 def run(args: argparse.Namespace) -> Result:
     path, options, results = model.find(args.model), dict(args.option), []
     with report.collecting() as events:
         session = model.on_mlx(path, options)
-    feed, placement = make_feed(session, path, args), report.placement_from(events)
+    feed, placement = make_feed(_strictest(path, session), path, args), report.placement_from(events)
     with report.collecting() as ran:
         session.run(None, feed)
     if args.profile and report.small_calls(ran):
