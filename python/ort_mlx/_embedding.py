@@ -1,9 +1,7 @@
 """Turns texts into vectors with a sentence encoder, pooled as its folder says."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +9,8 @@ import onnxruntime as ort
 
 from ._options import OptionValue
 from ._session import session
+from .generation._folder import first_file, optional_settings
+from .generation._graph import type_of
 from .generation._text import Text
 
 _TOKENS_IN_A_RUN = 8192
@@ -18,12 +18,8 @@ _POOLED = "sentence_embedding"
 _POOLINGS = {"cls_token": "cls", "lasttoken": "last", "mean_tokens": "mean"}
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-
-
 def _pooling(folder: Path) -> str:
-    settings = _settings(path := folder / "1_Pooling/config.json")
+    settings = optional_settings(path := folder / "1_Pooling/config.json")
     switched_on = (key.removeprefix("pooling_mode_") for key, it in settings.items() if it is True)
     modes = [_POOLINGS.get(it, it) for it in (settings.get("pooling_mode"), *switched_on) if it]
     modes = [it for it in modes if it != "include_prompt"] or ["mean"]
@@ -36,22 +32,20 @@ class Embedder:
     def __init__(
         self, folder: Path, file: str | None, sess_options: ort.SessionOptions | None, **options: OptionValue
     ) -> None:
-        names = [file] if file else ["model.onnx", "onnx/model.onnx"]
-        if not (path := next((folder / it for it in names if (folder / it).is_file()), None)):
-            raise FileNotFoundError(f"{folder} has no {' or '.join(names)}")
+        path = first_file(folder, [file] if file else ["model.onnx", "onnx/model.onnx"])
         self._session, self._tokenizer = session(path, sess_options, **options), Text(folder).tokenizer
-        self._inputs = {it.name: it.type.removeprefix("tensor(")[:-1] for it in self._session.get_inputs()}
+        self._inputs = {it.name: type_of(it) for it in self._session.get_inputs()}
         if others := self._inputs.keys() - {"input_ids", "attention_mask", "token_type_ids", "position_ids"}:
             raise ValueError(f'{path} has the input "{min(others)}", expected a text encoder')
         outputs = [it.name for it in self._session.get_outputs()]
         self._output, self._pooling = _POOLED if _POOLED in outputs else outputs[0], _pooling(folder)
         if self._output != _POOLED and (self._output == "logits" or any(folder.glob("*_Dense"))):
             raise ValueError(f"{path} ends in no embedding, expected an encoder's last hidden state")
-        config = _settings(folder / "config.json")
+        config = optional_settings(folder / "config.json")
         self._vocabulary: int = config.get("vocab_size") or len(self._tokenizer)
-        self.most_tokens: int = _settings(folder / "sentence_bert_config.json").get("max_seq_length") or min(
-            self._tokenizer.model_max_length, config.get("max_position_embeddings") or _TOKENS_IN_A_RUN
-        )
+        self.most_tokens: int = optional_settings(folder / "sentence_bert_config.json").get(
+            "max_seq_length"
+        ) or min(self._tokenizer.model_max_length, config.get("max_position_embeddings") or _TOKENS_IN_A_RUN)
 
     def tokens(self, text: str | list[int], what: str, truncate: bool = False) -> list[int]:
         """`what` names the text in an error."""

@@ -1,5 +1,6 @@
 //! The layers of hybrid decoders that carry a fixed-size state in place of a growing cache.
 
+use super::attention::head_size;
 use super::{Op, microsoft};
 use crate::error::{Decline, Error, Result, ensure};
 use crate::ir::{DType, Types, shape};
@@ -116,11 +117,5 @@ fn linear_attention(node: &mut Reader) -> Result<Lowering, Decline> {
 
 /// `[batch, tokens, heads, size]`.
 fn in_heads(x: &Array, heads: i64, what: &str) -> Result<Array> {
-    let [_, _, width] = shape::dims(x.shape(), what)?;
-    ensure!(
-        heads > 0 && width % heads == 0,
-        "{what} has shape {:?}, which does not split into {heads} heads",
-        x.shape()
-    );
-    x.split_axis(2, &[heads, width / heads])
+    x.split_axis(2, &[heads, head_size(x, heads, what)?])
 }

@@ -109,14 +109,12 @@ impl SmallCalls {
     fn estimate(&self, caller: &dyn Caller, may_go_on: MayGoOn) -> Result<Option<Estimate>> {
         let (inputs, plan) = (caller.inputs()?, self.boundary.partition().plan());
         let extent = Extent::of(inputs.iter().zip(plan.inputs.iter().map(|&slot| plan.slots[slot].on_host)));
-        match &*lock(&self.verdicts) {
-            verdicts if verdicts.is_full() => return Ok(verdicts.find(&extent)),
-            verdicts => {
-                if let known @ Some(_) = verdicts.find(&extent) {
-                    return Ok(known);
-                }
-            }
+        let verdicts = lock(&self.verdicts);
+        let known = verdicts.find(&extent);
+        if known.is_some() || verdicts.is_full() {
+            return Ok(known);
         }
+        drop(verdicts);
         let shares_memory = !mlx::run(self.boundary.partition().settings().device, mlx::has_own_memory)?;
         let estimate =
             match self.boundary.survey(caller, may_go_on, &|it| Estimate::of(it, shares_memory).is_clear()) {

@@ -115,12 +115,14 @@ def prepare(args: argparse.Namespace) -> None:
     """What can fail before the program starts."""
     if args.is_module:
         sys.path.insert(0, os.getcwd())
+        if not importlib.util.find_spec(args.program):
+            raise FileNotFoundError(f"the module {args.program} does not exist")
     elif not _commands(args.program):
+        if not os.path.exists(args.program):
+            raise FileNotFoundError(
+                f"{args.program} does not exist, as a script or as a command of this Python"
+            )
         sys.path.insert(0, os.path.dirname(os.path.abspath(args.program)))
-    if args.is_module and not importlib.util.find_spec(args.program):
-        raise FileNotFoundError(f"the module {args.program} does not exist")
-    if not (args.is_module or os.path.exists(args.program) or _commands(args.program)):
-        raise FileNotFoundError(f"{args.program} does not exist, as a script or as a command of this Python")
     make_default(**dict(args.option))
     atexit.register(_summarize, _watch_sessions(), args.json, os.getpid())
 

@@ -1,7 +1,6 @@
 """Reads a model's inputs from files, and draws the rest in shapes that the model accepts."""
 
 import argparse
-import itertools
 import operator
 import re
 import zipfile
@@ -115,17 +114,13 @@ def _is_fixed(dim: object) -> bool:
 
 
 def _draws(declared: list[Any], known: dict[str, int], channels: dict[str, int]) -> Iterator[Feed]:
-    seen, has_flags = list[object](), any(_dtype(it).kind == "b" for it in declared)
-    for length in _LENGTHS:
-        for guess in itertools.starmap(
-            _Guess, itertools.product([length], [length, 1], [True, not has_flags])
-        ):
-            shapes, rng = guess.shapes(declared, known, channels), np.random.default_rng(0)
-            if not seen or (
-                (shapes, guess.flag) not in seen and max(map(np.prod, shapes), default=0) <= _MOST_ELEMENTS
-            ):
-                seen.append((shapes, guess.flag))
-                yield {it.name: guess.values(shape, _dtype(it), rng) for it, shape in zip(declared, shapes)}
+    seen, flags = list[object](), [True, False] if any(_dtype(it).kind == "b" for it in declared) else [True]
+    for guess in (_Guess(it, unnamed, flag) for it in _LENGTHS for unnamed in (it, 1) for flag in flags):
+        shapes, rng = guess.shapes(declared, known, channels), np.random.default_rng(0)
+        is_small = max(map(np.prod, shapes), default=0) <= _MOST_ELEMENTS
+        if not seen or (is_small and (shapes, guess.flag) not in seen):
+            seen.append((shapes, guess.flag))
+            yield {it.name: guess.values(shape, _dtype(it), rng) for it, shape in zip(declared, shapes)}
 
 
 def make_feed(opened: ort.InferenceSession, path: str, args: argparse.Namespace) -> Feed:
@@ -148,8 +143,10 @@ def make_feed(opened: ort.InferenceSession, path: str, args: argparse.Namespace)
     if not (missing := [it for it in declared.values() if it.name not in given]):
         return given
 
+    # Finding the channels reads the whole model.
+    are_open = any(it.shape[2:] and not _is_fixed(it.shape[1]) for it in missing)
     failures = []
-    for drawn in _draws(missing, known, _channels(path) if path.endswith(".onnx") else {}):
+    for drawn in _draws(missing, known, _channels(path) if are_open and path.endswith(".onnx") else {}):
         try:
             opened.run(None, given | drawn)
             return given | drawn

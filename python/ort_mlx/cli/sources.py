@@ -2,13 +2,13 @@
 
 import argparse
 import glob
-import json
 import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from .._embedding import Embedder
 from ..generation import Model, load_model
+from ..generation._folder import MERGED, USUAL_FILES, read_settings
 from . import model
 from .conversion import converted
 from .hub import Snapshot, on_hub
@@ -16,7 +16,7 @@ from .hub import Snapshot, on_hub
 Kind = Literal["text", "speech", "embedding"]
 
 _SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model"]
-_GENAI, _MERGED = "genai_config.json", "decoder_model_merged"
+_GENAI = "genai_config.json"
 _DESCRIBED = {"text": "a language model", "speech": "Whisper", "embedding": "a text encoder"}
 
 
@@ -43,10 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser, count: str | None = None) -> 
 def _kind(folder: Path) -> Kind:
     path = folder / (_GENAI if (folder / _GENAI).is_file() else "config.json")
     model.require_fetched(path)
-    try:
-        settings = dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is no JSON object: {error}") from None
+    settings = read_settings(path)
     if (
         settings.get("model", {}).get("type") if path.name == _GENAI else settings.get("model_type")
     ) == "whisper":
@@ -74,7 +71,7 @@ def _usual_files(folder: Path, file: str | None) -> list[str]:
     """In order of preference."""
     if file or (folder / _GENAI).is_file():
         return [glob.escape(file) if file else "*.onnx"]
-    return [f"{place}{name}.onnx" for place in ("", "onnx/") for name in (_MERGED, "model")]
+    return USUAL_FILES
 
 
 def locate(name: str, wanted: Kind | None = None) -> Source:
@@ -92,7 +89,7 @@ def locate(name: str, wanted: Kind | None = None) -> Source:
 
     def has(pattern: str) -> bool:
         if snapshot:
-            snapshot.fetch(folder, [f"{it}*" for it in (pattern, pattern.replace(_MERGED, "encoder_model"))])
+            snapshot.fetch(folder, [f"{it}*" for it in (pattern, pattern.replace(MERGED, "encoder_model"))])
         return any(folder.glob(pattern))
 
     if found := next(filter(has, _usual_files(folder, file)), None):

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_MERGED, _STATES = "decoder_model_merged", "encoder_hidden_states"
+MERGED, _STATES = "decoder_model_merged", "encoder_hidden_states"
+# Where optimum puts a decoder, in order of preference.
+USUAL_FILES = [f"{place}{name}.onnx" for place in ("", "onnx/") for name in (MERGED, "model")]
 _STATE_KINDS = ("conv", "recurrent")
 _CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions")
 
@@ -80,7 +82,7 @@ def read_folder(path: Path, file: str | None) -> Folder:
     raise FileNotFoundError(f"expected a folder with genai_config.json or config.json, and {path} {found}")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
@@ -90,7 +92,11 @@ def _read(path: Path) -> dict[str, Any]:
     return content
 
 
-def _first_file(folder: Path, names: list[str]) -> Path:
+def optional_settings(path: Path) -> dict[str, Any]:
+    return read_settings(path) if path.is_file() else {}
+
+
+def first_file(folder: Path, names: list[str]) -> Path:
     for name in names:
         if (folder / name).is_file():
             return folder / name
@@ -98,7 +104,7 @@ def _first_file(folder: Path, names: list[str]) -> Path:
 
 
 def _from_genai(path: Path, file: str | None) -> Folder:
-    model = _read(path / "genai_config.json").get("model", {})
+    model = read_settings(path / "genai_config.json").get("model", {})
     is_whisper = model.get("type") == "whisper"
     if parts := [it for it in ("encoder", "embedding", "vision", "speech") if it in model and not is_whisper]:
         raise ValueError(
@@ -132,8 +138,8 @@ def _from_genai(path: Path, file: str | None) -> Folder:
     )
     return Folder(
         path,
-        _first_file(path, [file or decoder.get("filename", "model.onnx")]),
-        _first_file(path, [encoder.get("filename", "encoder.onnx")]) if is_whisper else None,
+        first_file(path, [file or decoder.get("filename", "model.onnx")]),
+        first_file(path, [encoder.get("filename", "encoder.onnx")]) if is_whisper else None,
         names,
         model | _whisper_tokens(path, model) if is_whisper else model,
         model.get("context_length"),
@@ -145,9 +151,9 @@ def _from_genai(path: Path, file: str | None) -> Folder:
 def _whisper_tokens(path: Path, model: dict[str, Any]) -> dict[str, Any]:
     """The builder drops these settings, but the tokenizer has most of them."""
     english_vocabulary = 51864
-    added = _read(_first_file(path, ["tokenizer.json"])).get("added_tokens", [])
+    added = read_settings(first_file(path, ["tokenizer.json"])).get("added_tokens", [])
     ids = {it["content"]: it["id"] for it in added}
-    original = _read(file) if (file := path / "generation_config.json").is_file() else {}
+    original = optional_settings(path / "generation_config.json")
     return {
         **{key: original.get(key) for key in ("suppress_tokens", "begin_suppress_tokens")},
         "decoder_start_token_id": ids.get("<|startoftranscript|>"),
@@ -159,16 +165,15 @@ def _whisper_tokens(path: Path, model: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_optimum(path: Path, file: str | None) -> Folder:
-    settings = _read(path / "config.json")
-    if (extra := path / "generation_config.json").is_file():
-        settings |= {key: value for key, value in _read(extra).items() if value is not None}
-    usual = [f"{place}{name}.onnx" for place in ("", "onnx/") for name in (_MERGED, "model")]
-    decoder, encoder = _first_file(path, [file] if file else usual), None
+    settings = read_settings(path / "config.json")
+    extra = optional_settings(path / "generation_config.json")
+    settings |= {key: value for key, value in extra.items() if value is not None}
+    decoder, encoder = first_file(path, [file] if file else USUAL_FILES), None
     if settings.get("is_encoder_decoder"):
-        if _MERGED not in decoder.name:
+        if MERGED not in decoder.name:
             raise ValueError(
-                f"the decoder is {decoder}, expected a file named {_MERGED}, as optimum writes it"
+                f"the decoder is {decoder}, expected a file named {MERGED}, as optimum writes it"
             )
-        encoder = _first_file(decoder.parent, [decoder.name.replace(_MERGED, "encoder_model")])
+        encoder = first_file(decoder.parent, [decoder.name.replace(MERGED, "encoder_model")])
     context = next((settings[key] for key in _CONTEXT_KEYS if settings.get(key)), None)
     return Folder(path, decoder, encoder, Names(), settings, context, settings.get("head_dim"))

@@ -18,7 +18,7 @@ class Declared(NamedTuple):
     shape: list[int | str | None]
 
 
-def _type_of(argument: ort.NodeArg) -> str:
+def type_of(argument: ort.NodeArg) -> str:
     kind = str(argument.type).removeprefix("tensor(").removesuffix(")")
     return "float32" if kind == "float" else kind
 
@@ -40,7 +40,7 @@ class Graph:
         finally:
             loaded = request("end_loading")
             handles = [Handle(it["id"]) for it in loaded["models"]]
-        self.inputs = {it.name: Declared(_type_of(it), it.shape) for it in self.session.get_inputs()}
+        self.inputs = {it.name: Declared(type_of(it), it.shape) for it in self.session.get_inputs()}
         self.outputs = [it.name for it in self.session.get_outputs()]
         if result not in self.outputs:
             raise ValueError(f'{path} has no output "{result}"; its first is "{self.outputs[0]}"')

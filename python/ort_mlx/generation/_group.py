@@ -24,17 +24,20 @@ class Group:
     def joined(cls, groups: list["Group"]) -> "Group":
         """Of their sequences that go on. No step may be running."""
         decoder, staying = groups[0].decoder, [it for group in groups for it in group.live]
-        longest, sources = max(it.cached for it in staying), []
-        for group in groups:
-            before = max(it.cached for it in group.sequences)
-            for index, it in enumerate(group.sequences):
-                places = {
-                    "from": decoder.first_row(it.cached, before),
-                    "to": decoder.first_row(it.cached, longest),
-                }
-                rows = {"sequence": index, "sequences": len(group.sequences), "count": it.cached}
-                sources += [(group.batch, places | rows)] * (it in staying)
+        longest = max(it.cached for it in staying)
+        sources = [
+            (group.batch, group.rows_of(index) | {"to": decoder.first_row(it.cached, longest)})
+            for group in groups
+            for index, it in enumerate(group.sequences)
+            if it in staying
+        ]
         return cls(decoder, staying, DeviceBatch(decoder, sources))
+
+    def rows_of(self, index: int) -> dict[str, int]:
+        """Where that sequence lies in the batch's caches."""
+        count, longest = self.sequences[index].cached, max(it.cached for it in self.sequences)
+        first = self.decoder.first_row(count, longest)
+        return {"sequence": index, "sequences": len(self.sequences), "from": first, "count": count}
 
     @property
     def live(self) -> list[Sequence]:

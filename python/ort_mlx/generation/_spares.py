@@ -23,7 +23,7 @@ class Spares:
 
     def keep(self, group: Group) -> None:
         """Of its sequences that have ended. No step may be running."""
-        decoder, longest = self._decoder, max(it.cached for it in group.sequences)
+        decoder = self._decoder
         for index, it in enumerate(group.sequences):
             # Closed from another thread, it may lack a token that its state has seen.
             is_known = decoder.can_rewind or (decoder.takes_any_step and it.cached <= len(it.tokens))
@@ -32,14 +32,10 @@ class Spares:
             tokens = it.tokens[: it.cached]
             if len(group.sequences) == 1:
                 self._add(group.batch, tokens)
-            elif len(tokens) >= _WORTH_COPYING:
-                place = {
-                    "sequence": index,
-                    "sequences": len(group.sequences),
-                    "from": decoder.first_row(it.cached, longest),
-                }
-                if copy := self._copy(group.batch, len(tokens), place):
-                    self._add(copy, tokens)
+            elif len(tokens) >= _WORTH_COPYING and (
+                copy := self._copy(group.batch, len(tokens), group.rows_of(index))
+            ):
+                self._add(copy, tokens)
 
     def _add(self, batch: Batch, tokens: list[int]) -> None:
         if batch.set_spare(True):

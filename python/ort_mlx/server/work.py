@@ -64,6 +64,7 @@ class Workers:
                     if result is not None:
                         loop.call_soon_threadsafe(results.put_nowait, result)
 
+        # The threads' own queue would hold a cancelled request until its turn.
         async with self._turns:
             try:
                 await loop.run_in_executor(self._threads, run)

@@ -9,17 +9,23 @@ const MOST_SCORES: i64 = 1 << 24;
 /// Fewer would make poor products.
 const FEWEST_QUERIES: i64 = 64;
 
-/// `[B, L, heads * D]` as `[B, heads, L, D]`.
-pub fn split_heads(x: &Array, heads: i64, what: &str) -> Result<Array> {
-    let [batch, length, width] = shape::dims(x.shape(), what)?;
+/// The D of `[B, L, heads * D]`.
+pub fn head_size(x: &Array, heads: i64, what: &str) -> Result<i64> {
+    let [_, _, width] = shape::dims(x.shape(), what)?;
     ensure!(
         heads > 0 && width % heads == 0,
         "{what} has shape {:?}, which does not split into {heads} heads",
         x.shape()
     );
+    Ok(width / heads)
+}
+
+/// `[B, L, heads * D]` as `[B, heads, L, D]`.
+pub fn split_heads(x: &Array, heads: i64, what: &str) -> Result<Array> {
+    let (size, [batch, length, _]) = (head_size(x, heads, what)?, shape::dims(x.shape(), what)?);
     match length {
-        1 => x.reshape(&[batch, heads, 1, width / heads]),
-        _ => x.split_axis(2, &[heads, width / heads])?.transpose(&[0, 2, 1, 3]),
+        1 => x.reshape(&[batch, heads, 1, size]),
+        _ => x.split_axis(2, &[heads, size])?.transpose(&[0, 2, 1, 3]),
     }
 }
 

@@ -9,7 +9,7 @@ mod standard;
 
 use super::math::NO_FLOAT64;
 use super::{Op, fused, microsoft, onnx};
-pub use core::{merge_heads, split_heads};
+pub use core::{head_size, merge_heads, split_heads};
 pub use spelled::MASK_AND_FACTORS as SPELLED_MASK_AND_FACTORS;
 
 pub const OPS: &[Op] = &[
