@@ -2,6 +2,7 @@
 //!
 //! `docs/architecture.md` describes the stages; `ep` calls them in order.
 
+mod context;
 #[allow(unsafe_code)]
 mod ep;
 mod error;
@@ -25,3 +26,4 @@ mod replay;
 mod report;
 mod small;
 mod tensors;
+mod timeline;

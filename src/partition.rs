@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use crate::error::Decline;
 use crate::ir::{DType, Graph, Node, ValueType};
-use crate::ops;
 use crate::options::Options;
+use crate::{context, ops};
 
 /// Without a heavy op, a partition needs this many nodes to pay for crossing to the device and back.
 const WORTHWHILE_NODES: usize = 8;
@@ -22,6 +22,8 @@ enum Verdict {
     },
     Declined(Decline),
     LeftByUser,
+    /// It stands for a partition that was saved, and is one again.
+    Saved,
     /// An earlier round gave it to a provider.
     Taken,
 }
@@ -50,10 +52,13 @@ impl Partitioner<'_> {
         if verdicts.iter().any(|verdict| matches!(verdict, Verdict::Declined(_))) {
             partitions.retain(|nodes| keep_or_decline_island(graph, nodes, &mut verdicts));
         }
+        partitions.extend(
+            (0..verdicts.len()).filter(|&at| matches!(verdicts[at], Verdict::Saved)).map(|at| vec![at]),
+        );
         let reason = |(index, verdict)| match verdict {
             Verdict::Declined(reason) => Some((index, reason)),
             Verdict::LeftByUser => Some((index, Decline("the option cpu_nodes names it".into()))),
-            Verdict::Claimed { .. } | Verdict::Taken => None,
+            Verdict::Claimed { .. } | Verdict::Saved | Verdict::Taken => None,
         };
         Placement { partitions, declined: verdicts.into_iter().enumerate().filter_map(reason).collect() }
     }
@@ -65,6 +70,9 @@ impl Partitioner<'_> {
 
     fn judge(&self, graph: &Graph, index: usize) -> Verdict {
         let node = &graph.nodes[index];
+        if context::is_ours(node) {
+            return Verdict::Saved;
+        }
         if self.options.leaves_on_cpu(graph, node) {
             return Verdict::LeftByUser;
         }

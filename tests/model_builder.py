@@ -89,12 +89,14 @@ def on_cpu(folder):
     return og.Model(str(folder))
 
 
-def logits_of(model, text=TOKENS):
+def logits_of(model, text=TOKENS, adapter=None):
     import onnxruntime_genai as og
 
     settings = og.GeneratorParams(model)
     settings.set_search_options(max_length=64)
     generator, logits = og.Generator(model, settings), []
+    if adapter:
+        generator.set_active_adapter(*adapter)
     for tokens in [text[:PROMPT], *([it] for it in text[PROMPT:])]:
         generator.append_tokens(tokens)
         logits.append(generator.get_logits().ravel().copy())

@@ -4,6 +4,8 @@ import functools
 import json
 
 import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 from model_builder import (
     PROMPT,
@@ -100,3 +102,35 @@ def test_a_quantized_cache_gives_the_cpu_providers_logits(bits, granularity, sou
     build(source("Qwen3")[0], tmp_path, "cpu", "fp32", *extra)
     assert_near(logits_of(on_mlx_alone(tmp_path)), logits_of(on_cpu(tmp_path)), "cpu", "fp32")
     assert_generates(tmp_path, on_cpu(tmp_path), "cpu", "fp32")
+
+
+def test_a_lora_adapter_applies_to_the_generators_that_ask_for_it(source, tmp_path):
+    import onnxruntime_genai as og
+
+    build(source("Llama")[0], tmp_path, "cpu", "fp32")
+    model, rng, stored = onnx.load(tmp_path / "model.onnx"), np.random.default_rng(0), ort.AdapterFormat()
+    place, product = next(it for it in enumerate(model.graph.node) if "o_proj" in it[1].name)
+    result, product.output[0] = product.output[0], "base"
+    steps = [
+        ("MatMul", product.input[0], "a", "low"),
+        ("MatMul", "low", "b", "up"),
+        ("Add", "base", "up", result),
+    ]
+    for op, *inputs, output in reversed(steps):
+        model.graph.node.insert(place + 1, onnx.helper.make_node(op, inputs, [output]))
+    for name, shape in {"a": [128, "rank"], "b": ["rank", 128]}.items():
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        empty = np.zeros([0 if it == "rank" else it for it in shape], "f4")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(empty, name))
+    onnx.save(model, tmp_path / "model.onnx")
+    matrices = {"a": rng.standard_normal((128, 4), "f4"), "b": rng.standard_normal((4, 128), "f4") / 8}
+    stored.set_parameters({name: ort.OrtValue.ortvalue_from_numpy(it) for name, it in matrices.items()})
+    stored.export_adapter(path := str(tmp_path / "one.onnx_adapter"))
+
+    def without_and_with(model):
+        (adapters := og.Adapters(model)).load(path, "one")
+        return [logits_of(model, adapter=it) for it in (None, (adapters, "one"), None)]
+
+    got, want = without_and_with(on_mlx_alone(tmp_path)), without_and_with(on_cpu(tmp_path))
+    assert np.abs(want[0] - want[1]).max() > 0.05 * np.abs(want[0]).max()
+    assert_near(np.array(got), np.array(want), "cpu", "fp32")

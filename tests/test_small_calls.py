@@ -229,3 +229,12 @@ def test_check_says_so(gpu, tmp_path):
     assert "too small for the GPU" in text()
     assert "microseconds" in text("--dim", "N=1", "--dim", "K=256")
     assert "CPU provider" not in text("--dim", "N=4096", "--dim", "K=256")
+
+
+def test_a_4_bit_zero_point_keeps_its_range_on_the_cpu_provider(gpu):
+    model = parse(
+        "g (float[N] x) => (y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }", s=np.float32(1)
+    )
+    model.graph.initializer.append(onnx.helper.make_tensor("z", onnx.TensorProto.UINT4, [], [3]))
+    [result], runner = ran(by_default(model), {"x": np.float32([-9, 4, 99])})
+    assert (runner, result.tolist()) == ("CPU provider", [-3, 4, 12])

@@ -8,6 +8,7 @@ mod factory;
 mod generation;
 #[cfg(target_os = "macos")]
 mod pressure;
+mod profiler;
 mod provider;
 mod reporting;
 mod session;

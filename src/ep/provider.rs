@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::compute::Kernel;
-use super::session::Session;
+use super::profiler::Profiler;
+use super::session::{Loaded, Session};
 use super::{NAME, guard, release};
 use crate::error::Result;
 use crate::ort::{Api, GraphRef, Logger, NodeRef, Runs, call, sys};
@@ -38,6 +39,7 @@ impl Provider {
             ReleaseNodeComputeInfos: Some(release_kernels),
             OnRunStart: Some(begin_run),
             OnRunEnd: Some(end_run),
+            CreateProfiler: Some(create_profiler),
             ..Default::default()
         };
         let session = Session::new(settings, api, Arc::new(logger));
@@ -91,7 +93,7 @@ unsafe extern "C" fn compile(
     fused_nodes: *mut *const sys::OrtNode,
     count: usize,
     kernels: *mut *mut sys::OrtNodeComputeInfo,
-    _context_nodes: *mut *mut sys::OrtNode,
+    context_nodes: *mut *mut sys::OrtNode,
 ) -> sys::OrtStatusPtr {
     // SAFETY: `this` is our provider.
     let Provider { api, session, runs, .. } = unsafe { &*this.cast::<Provider>() };
@@ -104,14 +106,16 @@ unsafe extern "C" fn compile(
             };
             session.load(graph, fused)
         };
-        for (index, (boundary, small)) in
-            (0..count).map(load).collect::<Result<Vec<_>>>()?.into_iter().enumerate()
-        {
-            // SAFETY: the list has room for `count`.
+        let loaded = (0..count).map(load).collect::<Result<Vec<_>>>()?;
+        for (index, Loaded { boundary, small, saved }) in loaded.into_iter().enumerate() {
+            let kernel = Kernel::new(*api, boundary, small, runs.clone());
+            // SAFETY: both lists have room for `count`.
             unsafe {
-                *kernels.add(index) =
-                    Box::into_raw(Box::new(Kernel::new(*api, boundary, small, runs.clone()))).cast()
-            };
+                *kernels.add(index) = Box::into_raw(Box::new(kernel)).cast();
+                if let Some(node) = saved {
+                    *context_nodes.add(index) = node.create(*api)?;
+                }
+            }
         }
         Ok(())
     })
@@ -133,6 +137,15 @@ unsafe extern "C" fn end_run(
 ) -> sys::OrtStatusPtr {
     // SAFETY: `this` is our provider.
     unsafe { (*this.cast::<Provider>()).runs.end() };
+    null_mut()
+}
+
+unsafe extern "C" fn create_profiler(
+    this: *mut sys::OrtEp,
+    profiler: *mut *mut sys::OrtEpProfilerImpl,
+) -> sys::OrtStatusPtr {
+    // SAFETY: `this` is our provider, and `profiler` is writable.
+    unsafe { *profiler = Box::into_raw(Box::new(Profiler::new((*this.cast::<Provider>()).api))).cast() };
     null_mut()
 }
 

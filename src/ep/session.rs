@@ -5,6 +5,7 @@ use std::sync::{Arc, Once, OnceLock};
 
 use serde_json::json;
 
+use crate::context::{self, Source};
 use crate::error::{Decline, Result};
 use crate::exec::{Partition, Settings};
 use crate::generate::loading;
@@ -12,12 +13,12 @@ use crate::log::{Level, Log};
 use crate::memory::Account;
 use crate::mlx::{self, Device, Wait};
 use crate::options::Options;
-use crate::ort::{Api, GraphCopy, GraphRef, NodeRef, Version};
+use crate::ort::{Api, ContextNode, GraphCopy, GraphRef, NodeRef, Version};
 use crate::partition::Partitioner;
 use crate::plan::Plan;
 use crate::small::{self, SmallCalls};
 use crate::tensors::Boundary;
-use crate::{fuse, kernels, report};
+use crate::{fuse, kernels, report, timeline};
 
 const OPTION_PREFIX: &str = "ep.mlxexecutionprovider.";
 
@@ -26,6 +27,7 @@ pub struct Session {
     device: Device,
     /// ONNX Runtime's configuration entries.
     settings: Vec<(String, String)>,
+    context: context::Settings,
     wait: Wait,
     moves_small_calls: bool,
     log: Arc<dyn Log>,
@@ -34,6 +36,13 @@ pub struct Session {
     name: OnceLock<String>,
     /// Opened with the first partition.
     account: OnceLock<Arc<Account>>,
+}
+
+pub struct Loaded {
+    pub boundary: Arc<Boundary>,
+    pub small: Option<Arc<SmallCalls>>,
+    /// If the session saves an EP context model.
+    pub saved: Option<ContextNode>,
 }
 
 impl Session {
@@ -70,6 +79,7 @@ impl Session {
             device,
             wait,
             moves_small_calls,
+            context: context::Settings::new(&settings),
             settings,
             log,
             api,
@@ -91,6 +101,10 @@ impl Session {
         // Bodies are offered before their node, and what we claim in them comes back opaque.
         // A function cannot be expanded then, and its bodies are offered again afterwards.
         if offered.is_in_a_function()? || parent.as_ref().is_some_and(|parent| partitioner.takes(parent, 0)) {
+            return Ok(Vec::new());
+        }
+        // ONNX Runtime saves the main graph's partitions of one round. The rest is claimed when that model is loaded.
+        if self.context.saves && (offered.is_a_body()? || self.account.get().is_some()) {
             return Ok(Vec::new());
         }
         let GraphCopy { graph, nodes, .. } = offered.copy()?;
@@ -122,21 +136,33 @@ impl Session {
             .collect())
     }
 
-    pub fn load(
-        &self,
-        partition: GraphRef,
-        fused: NodeRef,
-    ) -> Result<(Arc<Boundary>, Option<Arc<SmallCalls>>)> {
+    pub fn load(&self, partition: GraphRef, fused: NodeRef) -> Result<Loaded> {
         let mut copy = partition.copy()?;
         copy.adopt_interface(fused)?;
-        report::add(|| json!({ "event": "partition", "nodes": report::nodes(&copy.graph) }));
-        let model = loading::adapt(&mut copy.graph);
+        let path = partition.model_path()?;
+        let load = |source: Source| {
+            let saved = self.context.saves.then(|| self.context.save(&source, path.clone(), fused.name()?));
+            let (saved, (boundary, small)) = (saved.transpose()?, self.load_from(source)?);
+            Ok(Loaded { boundary, small, saved })
+        };
+        if context::is_ours(&copy.graph.nodes[0]) {
+            return self.context.open(&copy.graph, copy.nodes[0], path.clone(), |source| {
+                loading::survey(&source.graph);
+                load(source)
+            });
+        }
+        load(Source { graph: copy.graph, weights: &copy.weights, opsets: partition.opsets()? })
+    }
+
+    fn load_from(&self, mut source: Source) -> Result<(Arc<Boundary>, Option<Arc<SmallCalls>>)> {
+        report::add(|| json!({ "event": "partition", "nodes": report::nodes(&source.graph) }));
+        let model = loading::adapt(&mut source.graph);
         let as_model = match self.moves_small_calls && model.is_none() {
-            true => small::Model::of(partition, &copy, &self.settings)?,
+            true => small::Model::of(&source, &self.settings)?,
             false => None,
         };
-        let mut fusions = fuse::Report::default();
-        fuse::optimize(&mut copy.graph, &copy.weights, &self.options, &mut fusions)?;
+        let (Source { mut graph, weights, .. }, mut fusions) = (source, fuse::Report::default());
+        timeline::timed("fuse", || fuse::optimize(&mut graph, weights, &self.options, &mut fusions))?;
         if !fusions.applied.is_empty() {
             let counts: Vec<_> =
                 fusions.applied.iter().map(|(name, count)| format!("{count} {name}")).collect();
@@ -155,9 +181,9 @@ impl Session {
             precomputed: Arc::default(),
             log: self.log.clone(),
         };
-        let plan = Plan::new(&copy.graph, model.is_none())?;
+        let plan = timeline::timed("plan", || Plan::new(&graph, model.is_none()))?;
         let as_model = as_model.filter(|_| !small::has_state(&plan));
-        let loaded = Partition::load(plan, &settings, &copy.weights)?;
+        let loaded = timeline::timed("load weights", || Partition::load(plan, &settings, weights))?;
         for warning in mlx::run(self.device, || Ok(kernels::take_warnings()))? {
             self.log.write(Level::Warning, &warning);
         }

@@ -11,6 +11,7 @@ use crate::memory::lock;
 use crate::mlx::{self, Array, Device};
 use crate::plan::Slot;
 use crate::replay::History;
+use crate::timeline;
 
 /// What the user of a call does for its inputs.
 pub trait Feed: CallerCaches + Sync {
@@ -127,7 +128,8 @@ impl<'a> Call<'a> {
     fn catch_up(&self) -> Result<()> {
         let settings = self.partition.settings();
         if !lock(&self.pending).is_empty() {
-            let ((), peak) = mlx::run(settings.device, || mlx::with_peak(|| self.finish_pending()))?;
+            let finish = || mlx::run(settings.device, || mlx::with_peak(|| self.finish_pending()));
+            let ((), peak) = timeline::timed("evaluate", finish)?;
             settings.account.note_working_memory(peak);
         }
         Ok(())

@@ -16,7 +16,7 @@ use crate::options::Compile;
 use crate::plan::{Slot, Stage, Stretch};
 use crate::replay::signature;
 use crate::replay::{History, Way};
-use crate::{kernels, report};
+use crate::{kernels, report, timeline};
 
 /// One run of one stage, on the MLX thread.
 struct GraphRun<'a> {
@@ -83,9 +83,11 @@ impl Program {
         // A generation would keep the core busy throughout, and showed no gain from it.
         let wait = if stage.stretches[0].in_decoder { mlx::Wait::Asleep } else { self.settings.wait };
         let input_bytes: usize = inputs.iter().map(Value::device_bytes).sum();
+        let (start, mut built) = (Instant::now(), None);
         let results = mlx::run_waiting(self.settings.device, wait, || {
             let results = mlx::with_peak(|| {
                 let outputs = run.build(inputs.clone(), ending)?;
+                built = Some(Instant::now());
                 match ending {
                     Ending::Lazy | Ending::Begun => {}
                     Ending::Started => mlx::start(&lock(&pass.call.pending).wanted())?,
@@ -96,6 +98,7 @@ impl Program {
             run.warnings = kernels::take_warnings();
             results
         });
+        built.inspect(|&built| run.add_to_timeline(start, built, ending));
         if let Some(made) = &run.made {
             self.settings.log.write(Level::Verbose, &made.to_string());
             report::add(|| serde_json::json!(made));
@@ -157,6 +160,23 @@ impl GraphRun<'_> {
         let outputs = self.stage.live_out.iter().map(&mut hand_on).collect::<Result<_>>()?;
         pending.add_checks(builder.checks)?;
         feed.end_stage(&mut pending).map(|()| outputs)
+    }
+
+    fn add_to_timeline(&self, start: Instant, built: Instant, ending: Ending) {
+        let details = || {
+            let way = self.made.as_ref().map_or("replayed", |it| it.way);
+            serde_json::json!({
+                "graph": if self.pass.call.survey.is_some() { "estimated" } else { way },
+                "stage": self.index + 1,
+                "steps": self.stage.steps().count(),
+                "first_node": self.stage.steps().next().map(|it| &*it.label),
+                "last_node": self.stage.steps().last().map(|it| &*it.label),
+            })
+        };
+        timeline::add("build", start, built, details);
+        if ending == Ending::Finished {
+            timeline::add("evaluate", built, Instant::now(), details);
+        }
     }
 
     /// `ways` is by stretch.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// The element types that we can carry. Each has its number in ONNX's `TensorProto.DataType`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum DType {
     F32 = 1,
     U8 = 2,

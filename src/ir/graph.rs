@@ -1,6 +1,8 @@
-//! Graphs, nodes and values.
+//! Graphs, nodes and values. Their serialized form is stored by users, in `context/format.rs`.
 
 use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use super::{DType, Tensor, TensorView};
 use crate::error::Result;
@@ -15,7 +17,7 @@ pub trait WeightSource {
     fn weight(&self, id: WeightId) -> Result<TensorView<'_>>;
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Graph {
     pub values: Vec<ValueInfo>,
     /// In topological order.
@@ -25,7 +27,7 @@ pub struct Graph {
     pub outputs: Vec<ValueId>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ValueInfo {
     pub name: String,
     pub ty: ValueType,
@@ -34,21 +36,24 @@ pub struct ValueInfo {
     pub constant: Option<Constant>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ValueType {
     Tensor(DType),
     Sequence(DType),
-    /// With the words that a decline uses for it.
-    Unsupported(&'static str),
+    #[serde(skip)]
+    Unsupported(Words),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+/// What a decline calls a type.
+type Words = &'static str;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Constant {
     Small(Tensor),
     Weight(WeightId),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Domain {
     Onnx,
     Microsoft,
@@ -59,7 +64,7 @@ pub enum Domain {
     Other(String),
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Node {
     pub name: String,
     pub domain: Domain,
@@ -73,10 +78,11 @@ pub struct Node {
     pub captures: Vec<ValueId>,
     pub attributes: Vec<(String, Attribute)>,
     /// It works in float16 for speed alone, and in float32 when a run is repeated after an overflow.
+    #[serde(skip)]
     pub provisional: bool,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Attribute {
     Int(i64),
     Ints(Vec<i64>),

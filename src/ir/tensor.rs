@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use half::{bf16, f16};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::DType;
 use super::shape::{self, Span};
@@ -256,6 +257,19 @@ impl Tensor {
             }
         }
         Self::new(parts[0].dtype, shape.to_vec(), bytes.into())
+    }
+}
+
+impl Serialize for Tensor {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        (self.dtype, &self.shape, &self.bytes).serialize(to)
+    }
+}
+
+impl<'de> Deserialize<'de> for Tensor {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let (dtype, shape, bytes) = Deserialize::deserialize(from)?;
+        Self::new(dtype, shape, bytes).map_err(serde::de::Error::custom)
     }
 }
 

@@ -30,6 +30,8 @@ impl fmt::Display for Version {
     }
 }
 
+/// The tables of an older runtime end sooner than our headers say. Only its profiler's callbacks use a slot that
+/// the oldest lacks.
 #[derive(Clone, Copy)]
 pub struct Api {
     pub core: &'static sys::OrtApi,
@@ -85,7 +87,8 @@ impl Api {
         unsafe {
             let version = Version::parse(&text(get_version()));
             // Asking for a version that it lacks makes ONNX Runtime print a complaint.
-            let core = (version >= Version::OLDEST).then(|| get_api(sys::ORT_API_VERSION).as_ref()).flatten();
+            let known = sys::ORT_API_VERSION.min(version.1);
+            let core = (version >= Version::OLDEST).then(|| get_api(known).as_ref()).flatten();
             if let Some((core, ep)) = core.and_then(|core| Some((core, core.GetEpApi?().as_ref()?))) {
                 return Ok(Self { core, ep, version });
             }
@@ -157,7 +160,7 @@ pub(super) unsafe fn text(pointer: *const c_char) -> String {
     str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string(), String::from)
 }
 
-pub(super) fn c_string(message: &str) -> CString {
+pub fn c_string(message: &str) -> CString {
     CString::new(message.replace('\0', " ")).unwrap_or_default()
 }
 

@@ -1,7 +1,7 @@
 //! Copies a node's attributes.
 
 use super::api::{call, get, text};
-use super::{Api, sys, value};
+use super::{Api, PAYLOAD, sys, value};
 use crate::error::Result;
 use crate::ir::Attribute;
 
@@ -17,6 +17,8 @@ pub(super) unsafe fn read(api: Api, raw: *const sys::OrtOpAttr) -> Result<Option
         let kind = get!(api, OpAttr_GetType(raw)).unwrap_or(sys::ORT_OP_ATTR_UNDEFINED);
         let attribute = match kind {
             sys::ORT_OP_ATTR_GRAPH => return Ok(None),
+            // It may be a whole model, and is read when it is loaded.
+            _ if name == PAYLOAD => return Ok(None),
             sys::ORT_OP_ATTR_INT => {
                 elements(api, raw, kind).map(|it| it.first().copied().map(Attribute::Int))
             }
@@ -42,7 +44,7 @@ pub(super) unsafe fn read(api: Api, raw: *const sys::OrtOpAttr) -> Result<Option
     }
 }
 
-unsafe fn elements<T: Default + Clone>(
+pub(super) unsafe fn elements<T: Default + Clone>(
     api: Api,
     raw: *const sys::OrtOpAttr,
     kind: sys::OrtOpAttrType,

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::api::{call, get, list, text};
-use super::{Api, attribute, sys, value};
+use super::{Api, PAYLOAD, attribute, c_string, sys, value};
 use crate::error::{Error, Result, ensure};
 
 use crate::ir::{
@@ -53,13 +54,23 @@ impl<'a> GraphRef<'a> {
         Self { api, raw, lifetime: PhantomData }
     }
 
+    /// `None` for a model in memory.
+    pub fn model_path(self) -> Result<Option<PathBuf>> {
+        // SAFETY: the graph is live, and the result is null or a C string.
+        let path = unsafe { text(get!(self.api, Graph_GetModelPath(self.raw))?) };
+        Ok((!path.is_empty()).then(|| path.into()))
+    }
+
     /// The model's path, or else this graph's name.
     pub fn model_name(self) -> Result<String> {
-        // SAFETY: the graph is live, and both results are null or C strings.
-        unsafe {
-            let path = text(get!(self.api, Graph_GetModelPath(self.raw))?);
-            Ok(if path.is_empty() { text(get!(self.api, Graph_GetName(self.raw))?) } else { path })
-        }
+        // SAFETY: the graph is live, and the result is null or a C string.
+        let name = unsafe { text(get!(self.api, Graph_GetName(self.raw))?) };
+        Ok(self.model_path()?.map_or(name, |it| it.display().to_string()))
+    }
+
+    pub fn is_a_body(self) -> Result<bool> {
+        // SAFETY: the graph is live.
+        unsafe { get!(self.api, Graph_GetParentNode(self.raw)) }.map(|it: *const sys::OrtNode| !it.is_null())
     }
 
     /// Each domain that the model imports, with its version.
@@ -123,6 +134,22 @@ impl NodeRef<'_> {
 
     pub fn raw(self) -> *const sys::OrtNode {
         self.raw
+    }
+
+    pub fn name(self) -> Result<String> {
+        // SAFETY: the node is live, and the name is a C string.
+        Ok(unsafe { text(get!(self.api, Node_GetName(self.raw))?) })
+    }
+
+    /// Of an `EPContext` node.
+    pub fn payload(self) -> Result<Vec<u8>> {
+        // SAFETY: the node is live, and its attribute with it.
+        unsafe {
+            let raw: *const sys::OrtOpAttr =
+                get!(self.api, Node_GetAttributeByName(self.raw, c_string(PAYLOAD).as_ptr()))?;
+            ensure!(!raw.is_null(), "an EPContext node has no {PAYLOAD}");
+            attribute::elements(self.api, raw, sys::ORT_OP_ATTR_STRING)
+        }
     }
 
     /// Whether it was already given to a provider.

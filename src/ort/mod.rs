@@ -5,6 +5,7 @@
 
 mod api;
 mod attribute;
+mod context;
 mod graph;
 mod kernel;
 mod logger;
@@ -25,7 +26,8 @@ pub mod sys {
 }
 
 pub(crate) use api::call;
-pub use api::{Api, Version};
+pub use api::{Api, Version, c_string};
+pub use context::{ContextNode, Mapped, PAYLOAD};
 pub use graph::{GraphCopy, GraphRef, NodeRef};
 pub use kernel::KernelContext;
 pub use logger::Logger;

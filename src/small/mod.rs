@@ -12,15 +12,15 @@ use serde_json::json;
 
 use self::estimate::Estimate;
 use self::verdicts::{Extent, Verdicts};
+use crate::context::Source;
 use crate::error::{Error, Result};
 use crate::exec::MayGoOn;
-use crate::ir::WeightSource;
 use crate::log::Level;
 use crate::memory::{Cache, lock};
-use crate::ort::{Api, GraphCopy, GraphRef, KernelContext, Nested, Runs};
+use crate::ort::{Api, KernelContext, Nested, Runs};
 use crate::plan::Plan;
 use crate::tensors::{Boundary, Caller};
-use crate::{mlx, report};
+use crate::{mlx, report, timeline};
 
 /// The CPU provider needs copies of its own.
 const MOST_WEIGHT_BYTES: usize = 32 << 20;
@@ -50,8 +50,8 @@ pub struct Model {
 
 impl Model {
     /// `None` if it is too large, or is not for the CPU provider.
-    pub fn of(partition: GraphRef, copy: &GraphCopy, settings: &[(String, String)]) -> Result<Option<Self>> {
-        let GraphCopy { graph, weights, .. } = copy;
+    pub fn of(source: &Source, settings: &[(String, String)]) -> Result<Option<Self>> {
+        let Source { graph, weights, opsets } = source;
         let mut room = MOST_WEIGHT_BYTES;
         for id in 0..weights.count() {
             let Some(left) = room.checked_sub(weights.weight(id)?.bytes().len()) else { return Ok(None) };
@@ -63,7 +63,7 @@ impl Model {
         settings.push((NO_KLEIDI.into(), "1".into()));
         let model =
             |bytes| Self { bytes, inputs: names(&graph.inputs), outputs: names(&graph.outputs), settings };
-        Ok(model::write(graph, weights, partition.opsets()?).ok().map(model))
+        Ok(model::write(graph, *weights, opsets.clone()).ok().map(model))
     }
 }
 
@@ -97,9 +97,8 @@ impl SmallCalls {
             return Ok(false);
         };
         let Ok(session) = self.session(estimate.wants_threads) else { return Ok(false) };
-        let Ok(results) =
-            session.run(context, runs).inspect_err(|error| self.log(Level::Verbose, &error.to_string()))
-        else {
+        let results = timeline::timed("small call on the CPU provider", || session.run(context, runs));
+        let Ok(results) = results.inspect_err(|error| self.log(Level::Verbose, &error.to_string())) else {
             return Ok(false);
         };
         report::add(|| json!({ "event": "small call", "estimate": estimate }));

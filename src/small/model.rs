@@ -4,7 +4,7 @@ use prost::Message;
 
 use crate::error::{Result, bail};
 use crate::ir::{
-    Attribute, Constant, Domain, Graph, Node, Tensor, ValueId, ValueInfo, ValueType, WeightSource,
+    Attribute, Constant, DType, Domain, Graph, Node, Tensor, ValueId, ValueInfo, ValueType, WeightSource,
 };
 
 const IR_VERSION: i64 = 10;
@@ -146,8 +146,10 @@ fn graph_of(graph: &Graph, outer: &Graph, captures: usize, weights: &dyn WeightS
         outer.values.iter().any(|there| there.name == it.name && there.constant == it.constant)
     };
     let initializer = |info: &ValueInfo| match info.constant.as_ref().filter(|_| !is_outer(info))? {
-        Constant::Small(tensor) => Some(Ok(tensor_of(&info.name, tensor))),
-        Constant::Weight(id) => Some(weights.weight(*id).map(|it| tensor_of(&info.name, &it))),
+        Constant::Small(tensor) => Some(Ok(tensor_of(&info.name, info.dtype()?, tensor))),
+        Constant::Weight(id) => {
+            info.dtype().map(|dtype| Ok(tensor_of(&info.name, dtype, &weights.weight(*id)?)))
+        }
     };
     let values = |ids: &[ValueId]| ids.iter().map(|&id| value_of(&graph.values[id])).collect();
     Ok(GraphProto {
@@ -169,7 +171,9 @@ fn node_of(node: &Node, graph: &Graph, weights: &dyn WeightSource) -> Result<Nod
             Attribute::Float(it) => AttributeProto { float: Some(it), ..of_kind(1) },
             Attribute::Int(it) => AttributeProto { int: Some(it), ..of_kind(2) },
             Attribute::String(it) => AttributeProto { string: Some(it), ..of_kind(3) },
-            Attribute::Tensor(it) => AttributeProto { tensor: Some(tensor_of("", &it)), ..of_kind(4) },
+            Attribute::Tensor(it) => {
+                AttributeProto { tensor: Some(tensor_of("", it.dtype(), &it)), ..of_kind(4) }
+            }
             Attribute::Graph(body) => AttributeProto {
                 graph: Some(graph_of(&body, graph, node.captures.len(), weights)?),
                 ..of_kind(5)
@@ -194,8 +198,9 @@ fn node_of(node: &Node, graph: &Graph, weights: &dyn WeightSource) -> Result<Nod
     })
 }
 
-fn tensor_of(name: &str, tensor: &Tensor<impl AsRef<[u8]>>) -> TensorProto {
-    let (dtype, bytes) = (tensor.dtype(), tensor.bytes());
+/// `dtype` is the declared type, since a tensor has 4-bit elements as bytes.
+fn tensor_of(name: &str, dtype: DType, tensor: &Tensor<impl AsRef<[u8]>>) -> TensorProto {
+    let bytes = tensor.bytes();
     let bytes = if dtype.bits() == 4 { crate::ir::pack_nibbles(bytes) } else { bytes.into() };
     TensorProto { dims: tensor.shape().into(), dtype: dtype as i32, name: name.into(), bytes: Some(bytes) }
 }
