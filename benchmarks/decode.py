@@ -20,7 +20,6 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 import engines
 import genai_loop
 import llama_graph
-import mlx.core as mx
 import numpy as np
 import ort_mlx
 import timing
@@ -28,7 +27,6 @@ from drivers import SharedCache
 from genai_loop import GenaiLoop
 from llama_graph import ARCHITECTURES, POSITIONS, VOCABULARY
 from native import llama
-from native.layers import Layer
 from own_loop import OwnLoop
 
 SHORT_BUFFER, COMPARED_STEPS, TOLERANCE = 256, 6, 0.05
@@ -83,9 +81,7 @@ def compare(name: str, scratch: Path, args: argparse.Namespace) -> None:
     session = engines.session(engines.OURS, str(scratch / "model.onnx"), kv_cache=args.kv_cache)
     shared, short = SharedCache(session, POSITIONS), SharedCache(session, SHORT_BUFFER)
     genai = GenaiLoop(scratch, args.kv_cache) if genai_loop.IS_INSTALLED else None
-    native = llama.Generator(
-        size, Layer({key: mx.array(it) for key, it in llama.lay_out(matrices).items()}).settled()
-    )
+    native = llama.Generator.of(size, matrices)
     text = np.random.default_rng(0).integers(0, VOCABULARY, POSITIONS)
 
     def rows(work: str, ours: dict[str, Side], baseline: Side) -> None:

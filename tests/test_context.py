@@ -73,7 +73,7 @@ def test_partitions_around_a_node_on_the_cpu_are_each_saved(tmp_path):
 
 @pytest.mark.parametrize("cpu_nodes", ["", "If"])
 def test_control_flow_is_saved_whoever_runs_it(tmp_path, cpu_nodes):
-    if RUNTIME < ((1, 32) if cpu_nodes else (1, 27)):
+    if ((1, 32) if cpu_nodes else (1, 27)) > RUNTIME:
         pytest.skip("ONNX Runtime does not save the type of what its own bodies read")
     branch = "{}_branch = b () => (float[N,N] r) {{ s = Gemm<transB=1>(h, h) r = {}(s) }}"
     body = f"h = MatMul(x, w) y = If<{branch.format('then', 'Neg')}, {branch.format('else', 'Abs')}>(c)"

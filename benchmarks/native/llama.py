@@ -1,6 +1,8 @@
 """The Llama of `llama_graph` in mlx-lm, generating through its own loop."""
 
+import json
 import time
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,6 +11,7 @@ from llama_graph import (
     ARCHITECTURES,
     BITS,
     BLOCK,
+    END_TOKEN,
     EPSILON,
     HEAD,
     ROPE_BASE,
@@ -38,21 +41,36 @@ def assign(layer: nn.Module, matrix: Layer, rows: slice = slice(None)) -> None:
     layer.update({part: matrix[part][rows] for part in ("weight", "scales", "biases")})
 
 
+def configuration(size: Architecture) -> dict[str, object]:
+    return {
+        "model_type": "llama",
+        "hidden_size": size.width,
+        "num_hidden_layers": size.layers,
+        "intermediate_size": size.hidden,
+        "num_attention_heads": size.heads,
+        "num_key_value_heads": size.key_heads,
+        "vocab_size": VOCABULARY,
+        "rms_norm_eps": EPSILON,
+        "rope_theta": ROPE_BASE,
+    }
+
+
+def save(size: Architecture, matrices: dict[str, Matrix], folder: Path) -> Path:
+    """As a folder for mlx-lm's commands."""
+    folder.mkdir(exist_ok=True)
+    Generator.of(size, matrices).model.save_weights(str(folder / "model.safetensors"))
+    settings = {"quantization": {"group_size": BLOCK, "bits": BITS}, "eos_token_id": END_TOKEN}
+    (folder / "config.json").write_text(json.dumps(configuration(size) | settings))
+    return folder
+
+
 class Generator:
+    @classmethod
+    def of(cls, size: Architecture, matrices: dict[str, Matrix]) -> "Generator":
+        return cls(size, Layer({key: mx.array(it) for key, it in lay_out(matrices).items()}).settled())
+
     def __init__(self, size: Architecture, matrices: Layer) -> None:
-        self.model = llama.Model(
-            llama.ModelArgs(
-                model_type="llama",
-                hidden_size=size.width,
-                num_hidden_layers=size.layers,
-                intermediate_size=size.hidden,
-                num_attention_heads=size.heads,
-                num_key_value_heads=size.key_heads,
-                vocab_size=VOCABULARY,
-                rms_norm_eps=EPSILON,
-                rope_theta=ROPE_BASE,
-            )
-        )
+        self.model = llama.Model(llama.ModelArgs(**configuration(size)))
         self.model.set_dtype(mx.float16)
         nn.quantize(self.model, group_size=BLOCK, bits=BITS)
         assign(self.model.model.embed_tokens, matrices / "words")
