@@ -7,7 +7,7 @@ import time
 import numpy as np
 import ort_mlx
 from llama_graph import VOCABULARY
-from ort_mlx.generation._native import hold
+from ort_mlx._native import hold
 from ort_mlx.generation._sequence import Speculation
 
 FORCED, WRONG = 0, 1

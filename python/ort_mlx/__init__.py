@@ -19,10 +19,12 @@ from ._runtime import append_execution_provider_library as _append
 from ._runtime import register
 from ._session import session
 from .generation import generate, load_model, transcribe
+from .training import finetune, gradient
 
 __all__ = [
     "append_to_session_options",
     "ep_name",
+    "finetune",
     "functions",
     "genai_model",
     "generate",
@@ -30,6 +32,7 @@ __all__ = [
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
+    "gradient",
     "library_path",
     "load_model",
     "make_default",

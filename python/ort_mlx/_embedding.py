@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -14,11 +15,11 @@ from .generation._graph import type_of
 from .generation._text import Text
 
 _TOKENS_IN_A_RUN = 8192
-_POOLED = "sentence_embedding"
+POOLED = "sentence_embedding"
 _POOLINGS = {"cls_token": "cls", "lasttoken": "last", "mean_tokens": "mean"}
 
 
-def _pooling(folder: Path) -> str:
+def pooling(folder: Path) -> str:
     settings = optional_settings(path := folder / "1_Pooling/config.json")
     switched_on = (key.removeprefix("pooling_mode_") for key, it in settings.items() if it is True)
     modes = [_POOLINGS.get(it, it) for it in (settings.get("pooling_mode"), *switched_on) if it]
@@ -28,24 +29,32 @@ def _pooling(folder: Path) -> str:
     return modes[0]
 
 
+def encoder_file(folder: Path, file: str | None) -> Path:
+    return first_file(folder, [file] if file else ["model.onnx", "onnx/model.onnx"])
+
+
+def most_tokens(folder: Path, tokenizer: Any) -> int:
+    stated = optional_settings(folder / "sentence_bert_config.json").get("max_seq_length")
+    positions = optional_settings(folder / "config.json").get("max_position_embeddings")
+    return int(stated or min(tokenizer.model_max_length, positions or _TOKENS_IN_A_RUN))
+
+
 class Embedder:
     def __init__(
         self, folder: Path, file: str | None, sess_options: ort.SessionOptions | None, **options: OptionValue
     ) -> None:
-        path = first_file(folder, [file] if file else ["model.onnx", "onnx/model.onnx"])
+        path = encoder_file(folder, file)
         self._session, self._tokenizer = session(path, sess_options, **options), Text(folder).tokenizer
         self._inputs = {it.name: type_of(it) for it in self._session.get_inputs()}
         if others := self._inputs.keys() - {"input_ids", "attention_mask", "token_type_ids", "position_ids"}:
             raise ValueError(f'{path} has the input "{min(others)}", expected a text encoder')
         outputs = [it.name for it in self._session.get_outputs()]
-        self._output, self._pooling = _POOLED if _POOLED in outputs else outputs[0], _pooling(folder)
-        if self._output != _POOLED and (self._output == "logits" or any(folder.glob("*_Dense"))):
+        self._output, self._pooling = POOLED if POOLED in outputs else outputs[0], pooling(folder)
+        if self._output != POOLED and (self._output == "logits" or any(folder.glob("*_Dense"))):
             raise ValueError(f"{path} ends in no embedding, expected an encoder's last hidden state")
         config = optional_settings(folder / "config.json")
         self._vocabulary: int = config.get("vocab_size") or len(self._tokenizer)
-        self.most_tokens: int = optional_settings(folder / "sentence_bert_config.json").get(
-            "max_seq_length"
-        ) or min(self._tokenizer.model_max_length, config.get("max_position_embeddings") or _TOKENS_IN_A_RUN)
+        self.most_tokens = most_tokens(folder, self._tokenizer)
 
     def tokens(self, text: str | list[int], what: str, truncate: bool = False) -> list[int]:
         """`what` names the text in an error."""

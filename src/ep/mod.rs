@@ -5,12 +5,12 @@ mod allocator;
 mod compute;
 mod exports;
 mod factory;
-mod generation;
 #[cfg(target_os = "macos")]
 mod pressure;
 mod profiler;
 mod provider;
 mod reporting;
+mod requests;
 mod session;
 
 use std::ffi::CStr;

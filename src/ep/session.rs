@@ -8,7 +8,6 @@ use serde_json::json;
 use crate::context::{self, Source};
 use crate::error::{Decline, Result};
 use crate::exec::{Partition, Settings};
-use crate::generate::loading;
 use crate::log::{Level, Log};
 use crate::memory::Account;
 use crate::mlx::{self, Device, Wait};
@@ -16,6 +15,7 @@ use crate::options::Options;
 use crate::ort::{Api, ContextNode, GraphCopy, GraphRef, NodeRef, Version};
 use crate::partition::Partitioner;
 use crate::plan::Plan;
+use crate::requests::loading;
 use crate::small::{self, SmallCalls};
 use crate::tensors::Boundary;
 use crate::{fuse, kernels, report, timeline};
@@ -111,6 +111,7 @@ impl Session {
         loading::survey(&graph);
         let taken = nodes.iter().map(|node| node.is_taken()).collect::<Result<Vec<_>>>()?;
         let placement = partitioner.place(&graph, &taken, parent.as_ref().map(|it| &it.nodes[0]));
+        loading::note_declined(&graph, &placement.declined);
         let (claimed, open) =
             (placement.partitions.iter().flatten().count(), taken.iter().filter(|&taken| !taken).count());
         if open > 0 {
@@ -156,7 +157,7 @@ impl Session {
 
     fn load_from(&self, mut source: Source) -> Result<(Arc<Boundary>, Option<Arc<SmallCalls>>)> {
         report::add(|| json!({ "event": "partition", "nodes": report::nodes(&source.graph) }));
-        let model = loading::adapt(&mut source.graph);
+        let mut model = loading::adapt(&mut source.graph)?;
         let as_model = match self.moves_small_calls && model.is_none() {
             true => small::Model::of(&source, &self.settings)?,
             false => None,
@@ -181,9 +182,13 @@ impl Session {
             precomputed: Arc::default(),
             log: self.log.clone(),
         };
+        let head = model.as_mut().and_then(|it| it.split_off_head(&mut graph));
+        let head = head.map(|it| Plan::new(&it, false)).transpose()?;
         let plan = timeline::timed("plan", || Plan::new(&graph, model.is_none()))?;
         let as_model = as_model.filter(|_| !small::has_state(&plan));
-        let loaded = timeline::timed("load weights", || Partition::load(plan, &settings, weights))?;
+        let loaded = timeline::timed("load weights", || {
+            Partition::load([plan].into_iter().chain(head), &settings, weights)
+        })?;
         for warning in mlx::run(self.device, || Ok(kernels::take_warnings()))? {
             self.log.write(Level::Warning, &warning);
         }

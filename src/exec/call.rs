@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use super::{Partition, Pending, Program, Survey, missing};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 use crate::ir::Tensor;
 use crate::lowering::{Bounds, CallerCaches, Value};
 use crate::memory::lock;
@@ -93,7 +93,17 @@ impl<'a> Call<'a> {
 
     /// Returns the outputs, and what remains to be done before they can be trusted.
     pub fn make(&self, inputs: Vec<Value>, feed: &dyn Feed, ending: Ending) -> Result<(Vec<Value>, Pending)> {
-        let outputs = self.partition.program.call(Pass { call: self, feed }, inputs, ending);
+        self.make_part(0, inputs, feed, ending)
+    }
+
+    pub(super) fn make_part(
+        &self,
+        part: usize,
+        inputs: Vec<Value>,
+        feed: &dyn Feed,
+        ending: Ending,
+    ) -> Result<(Vec<Value>, Pending)> {
+        let outputs = self.partition.programs[part].call(Pass { call: self, feed }, inputs, ending);
         // What a failed call has started may be reading the caller's memory.
         let device = self.partition.settings().device;
         let outputs = outputs.inspect_err(|_| drop(mlx::run(device, mlx::wait_for_device)))?;
@@ -185,6 +195,10 @@ impl Program {
         }
         let value = frame.get_mut(&slot).ok_or_else(|| missing(slot))?;
         if info.on_host && value.host().is_none() {
+            ensure!(
+                !mlx::gradient::note(value.on_device())?,
+                "a value that needs a gradient decides a shape"
+            );
             pass.call.catch_up()?;
             *value = read(value, self.settings.device)?.into();
         }

@@ -38,8 +38,11 @@ impl<'a> Loader<'a> {
         Ok(Self { settings, weights, shared: Shared::default(), constants: Vec::new(), stored_bytes })
     }
 
-    pub fn load_all(mut self, plan: Plan) -> Result<(Program, Vec<Option<Value>>)> {
-        Ok((self.load(plan)?, self.constants))
+    pub fn load_all(
+        mut self,
+        plans: impl IntoIterator<Item = Plan>,
+    ) -> Result<(Vec<Program>, Vec<Option<Value>>)> {
+        Ok((plans.into_iter().map(|it| self.load(it)).collect::<Result<_>>()?, self.constants))
     }
 
     fn load(&mut self, mut plan: Plan) -> Result<Program> {

@@ -14,6 +14,7 @@ mod stage;
 mod stretch;
 mod survey;
 mod trace;
+mod whole;
 
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ pub use call::{Call, Ending, Feed, MayGoOn, Precautions, make_readable};
 pub use partition::Partition;
 pub use pending::Pending;
 pub use survey::Survey;
+pub use whole::Caller;
 
 use crate::error::Error;
 use crate::log::Log;

@@ -9,20 +9,28 @@ use crate::ir::WeightSource;
 use crate::memory::{Shelf, Tenant};
 use crate::mlx;
 use crate::plan::Plan;
+use crate::replay::History;
 
 /// It can be called from any number of threads at once.
 pub struct Partition {
-    pub(super) program: Program,
-    /// The constants of the program and of all its bodies.
+    /// Its parts share constants. Only a model that is trained has more than one.
+    pub(super) programs: Vec<Program>,
+    /// Of the graphs that calls are part of, for each value of `Precautions::keeps_range`.
+    pub(super) whole: [History; 2],
+    /// The constants of the programs and of all their bodies.
     pub(super) shelf: Shelf,
 }
 
 impl Partition {
-    pub fn load(plan: Plan, settings: &Settings, weights: &dyn WeightSource) -> Result<Arc<Self>> {
+    pub fn load(
+        plans: impl IntoIterator<Item = Plan>,
+        settings: &Settings,
+        weights: &dyn WeightSource,
+    ) -> Result<Arc<Self>> {
         let loader = Loader::new(settings, weights)?;
-        let (stored_bytes, (program, constants)) = (loader.stored_bytes, loader.load_all(plan)?);
+        let (stored_bytes, (programs, constants)) = (loader.stored_bytes, loader.load_all(plans)?);
         let shelf = mlx::run(settings.device, || Ok(Shelf::new(constants, settings.device)))?;
-        let partition = Arc::new(Self { program, shelf });
+        let partition = Arc::new(Self { programs, whole: [(); 2].map(|()| History::new(0)), shelf });
         settings.account.add(Arc::<Self>::downgrade(&partition));
         mlx::release_spare_memory()?;
         // Laying weights out can make them larger than they were stored.
@@ -31,11 +39,11 @@ impl Partition {
     }
 
     pub fn plan(&self) -> &Plan {
-        &self.program.plan
+        &self.programs[0].plan
     }
 
     pub fn settings(&self) -> &Settings {
-        &self.program.settings
+        &self.programs[0].settings
     }
 
     /// Does `work`, which makes calls, with the weights in memory.
@@ -59,8 +67,9 @@ impl Tenant for Partition {
     }
 
     fn drop_compiled_graphs(&self) -> Result<()> {
-        mlx::run(self.program.settings.device, || {
-            self.program.drop_compiled_graphs();
+        mlx::run(self.settings().device, || {
+            self.programs.iter().for_each(Program::drop_compiled_graphs);
+            self.whole.iter().for_each(History::clear);
             Ok(())
         })
     }

@@ -45,6 +45,14 @@ impl Pending {
         judges.zip(checks.witnesses).try_for_each(|((label, judge), it)| self.judge(label, &it, judge))
     }
 
+    /// The arrays are left to whatever needs them.
+    pub(super) fn move_checks_to(self, checks: &mut Checks) {
+        for (label, judge, witness) in self.judges {
+            checks.list.push((label, Check::Witness(judge)));
+            checks.witnesses.push(witness);
+        }
+    }
+
     pub fn wanted(&self) -> Vec<Array> {
         let witnesses = self.judges.iter().map(|it| it.2.clone());
         self.arrays.iter().filter_map(WeakArray::upgrade).chain(witnesses).collect()

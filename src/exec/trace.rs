@@ -3,6 +3,7 @@
 use crate::error::{Error, Result, catch_panic};
 use crate::ir::DType;
 use crate::lowering::{Action, Checks, Context, Direct, Usage, Value};
+use crate::mlx::gradient;
 use crate::plan::{SlotInfo, Step};
 
 /// Returns a value for each of the step's outputs, omitted ones included. With `keeps_range`, it works in
@@ -42,7 +43,9 @@ pub fn trace_step(
             direct,
             checks,
         };
+        gradient::begin_node(&step.label);
         let mut results = trace(&mut context)?;
+        gradient::note(results.iter().filter_map(Value::on_device))?;
         if rank.is_some() {
             results = results
                 .iter()

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use super::caches::{Caches, Extent, Layout, Move};
 use super::inputs::{Given, Inputs};
-use super::loading::Model;
 use super::running::{Built, Ended, Failure, Running};
 use super::sampling::{self, Choice, Token};
 use super::states::{StateLayout, States};
@@ -17,6 +16,7 @@ use crate::ir::{DType, Tensor};
 use crate::memory::{Cache, lock};
 use crate::mlx::{self, Array, Device};
 use crate::report;
+use crate::requests::loading::Model;
 
 /// A model that continues a text.
 pub struct Decoder {

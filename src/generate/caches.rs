@@ -24,7 +24,7 @@ pub struct Layout {
 
 #[derive(Clone, Copy, Deserialize)]
 pub struct Form {
-    #[serde(deserialize_with = "super::objects::dtype")]
+    #[serde(deserialize_with = "crate::requests::objects::dtype")]
     dtype: DType,
     heads: i64,
     width: i64,

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::caches::Caches;
-use super::objects;
 use super::sampling::Chosen;
 use crate::error::{Error, Result, ensure};
 use crate::exec::Feed;
-use crate::ir::{DType, Tensor};
+use crate::ir::DType;
 use crate::lowering::{Bounds, CallerCache, CallerCaches, Growth, Value};
 use crate::mlx::Array;
+use crate::requests::{Sent, objects};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -24,22 +24,6 @@ pub enum Input {
 }
 
 pub type Inputs = HashMap<String, Input>;
-
-/// A tensor among the bytes that come with a request.
-#[derive(Deserialize)]
-pub struct Sent {
-    #[serde(deserialize_with = "objects::dtype")]
-    dtype: DType,
-    shape: Vec<i64>,
-    start: usize,
-    end: usize,
-}
-
-impl Sent {
-    pub fn read(&self, data: &[u8]) -> Result<Tensor> {
-        Tensor::new(self.dtype, self.shape.clone(), data[self.start..self.end].into())
-    }
-}
 
 impl Input {
     /// Only on the MLX thread.

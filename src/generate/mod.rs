@@ -5,8 +5,6 @@
 mod batch;
 mod caches;
 mod inputs;
-pub mod loading;
-mod objects;
 mod running;
 mod sampling;
 mod states;
@@ -18,21 +16,20 @@ use serde_json::json;
 
 use self::batch::{Batch, Decoder, Step};
 use self::caches::{Caches, Form, Layout, Move};
-use self::inputs::{Given, Inputs, Sent};
-use self::loading::{Model, Wanted};
-use self::objects::Named;
+use self::inputs::{Given, Inputs};
 use self::sampling::Choice;
 use self::states::{StateForm, StateLayout};
 use crate::error::{Error, Result};
 use crate::exec::{Call, Ending, Pending, Precautions};
 use crate::mlx::{self, Array};
 use crate::options::Options;
+use crate::requests::loading::Model;
+use crate::requests::objects::{self, Named};
+use crate::requests::{Sent, hold};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Request {
-    BeginLoading(Wanted),
-    EndLoading {},
+pub enum Request {
     /// Each cache and state with the names of its past and present.
     Decoder {
         model: Named<Model>,
@@ -43,9 +40,6 @@ enum Request {
     Call {
         model: Named<Model>,
         inputs: Inputs,
-    },
-    Hold {
-        tensor: Sent,
     },
     Batch {
         decoder: Named<Decoder>,
@@ -68,21 +62,11 @@ enum Request {
         choices: Vec<Choice>,
         device: String,
     },
-    Release {
-        id: u64,
-    },
 }
 
-/// `request` is JSON, and `data` has the elements of its tensors.
-pub fn serve(request: &[u8], data: &[u8]) -> Result<serde_json::Value> {
-    mlx::require_own_process()?;
-    Ok(match serde_json::from_slice(request).map_err(|error| Error::Internal(error.to_string()))? {
-        Request::BeginLoading(wanted) => json!(loading::begin(wanted)),
-        Request::EndLoading {} => {
-            let (traits, models) = loading::end();
-            let describe = |model: Model| json!({ "inputs": model.inputs, "outputs": model.outputs, "id": objects::add(Arc::new(model)) });
-            json!({ "traits": traits, "models": models.into_iter().map(describe).collect::<Vec<_>>() })
-        }
+/// `data` has the elements of its tensors.
+pub fn serve(request: Request, data: &[u8]) -> Result<serde_json::Value> {
+    Ok(match request {
         Request::Decoder { model, caches, states } => {
             let caches = caches.iter().map(|(past, present, form)| layout(&model.0, past, present, *form));
             let state = |(past, present, form): (String, String, _)| {
@@ -95,10 +79,8 @@ pub fn serve(request: &[u8], data: &[u8]) -> Result<serde_json::Value> {
             json!({ "are_paired": are_paired, "id": objects::add(Arc::new(decoder)) })
         }
         Request::Call { model, inputs } => {
-            let results = call(&model.0, &inputs, data, Precautions::default())?;
-            json!(results.into_iter().map(|it| objects::add(Arc::new(it))).collect::<Vec<_>>())
+            json!(hold(call(&model.0, &inputs, data, Precautions::default())?))
         }
-        Request::Hold { tensor } => json!(objects::add(Arc::new(Array::upload(&tensor.read(data)?)?))),
         Request::Batch { decoder, sources } => {
             let sources: Vec<_> = sources.into_iter().map(|(batch, rows)| (batch.0, rows)).collect();
             json!(objects::add(Batch::new(decoder.0, &sources)?))
@@ -114,7 +96,6 @@ pub fn serve(request: &[u8], data: &[u8]) -> Result<serde_json::Value> {
                 pending.finish().map(|()| chosen.read())
             })?)
         }
-        Request::Release { id } => json!(objects::remove(id)),
     })
 }
 

@@ -19,7 +19,7 @@ const LEAST_TEMPERATURE: f64 = 1e-6;
 #[derive(Deserialize)]
 pub struct Choice {
     /// Added to the logits.
-    #[serde(deserialize_with = "super::objects::optional_array")]
+    #[serde(deserialize_with = "crate::requests::objects::optional_array")]
     bias: Option<Array>,
     timing: Option<Timing>,
     repetition_penalty: f64,

@@ -18,7 +18,7 @@ pub struct StateLayout {
 
 #[derive(Clone, Deserialize)]
 pub struct StateForm {
-    #[serde(deserialize_with = "super::objects::dtype")]
+    #[serde(deserialize_with = "crate::requests::objects::dtype")]
     dtype: DType,
     /// For one sequence.
     dims: Vec<i64>,

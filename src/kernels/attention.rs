@@ -119,7 +119,7 @@ impl AttentionGradient {
         Ok([by_query, by_key, by_value])
     }
 
-    fn compose(&self) -> Result<[Array; 3]> {
+    pub fn compose(&self) -> Result<[Array; 3]> {
         let [batch, heads, queries, keys] = shape::dims(&self.scores_shape(), "the scores")?;
         let key_heads = self.key.shape()[1];
         // The queries that share a key head become rows of one product.

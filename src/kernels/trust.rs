@@ -26,7 +26,8 @@ pub fn allows(
     settings: &[(&str, Setting)],
     trial: impl FnOnce() -> Result<Vec<(Array, Array)>>,
 ) -> Result<bool> {
-    if !mlx::acts_as_gpu()? {
+    // A kernel has no gradient, and its composed form has.
+    if !mlx::acts_as_gpu()? || mlx::gradient::is_recording() {
         return Ok(false);
     }
     let variant = (kernel.name, settings.iter().map(|it| it.1).collect());

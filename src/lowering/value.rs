@@ -74,6 +74,14 @@ impl Value {
         }
     }
 
+    /// A tensor's array, in whatever layout it has.
+    pub fn on_device(&self) -> Option<&Array> {
+        match self {
+            Self::Device(array) | Self::ChannelsLast(array) => Some(array),
+            _ => None,
+        }
+    }
+
     pub fn device_bytes(&self) -> usize {
         match self {
             Self::Device(array) | Self::ChannelsLast(array) => array.byte_size(),

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::call::{ArrayList, build, check, int, ints, last_error, mlx_dtype, our_dtype, stream_for};
 use super::ops::Origin;
-use super::{census, device, guard, sys};
+use super::{census, device, gradient, guard, sys};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Number, Tensor, TensorView};
 
@@ -303,7 +303,9 @@ impl Array {
 
 fn submit<'a>(arrays: impl IntoIterator<Item = &'a Array>, waits: bool) -> Result<()> {
     device::selected()?;
-    let list = ArrayList::new(arrays.into_iter().inspect(|array| array.forget_origin()));
+    let arrays: Vec<_> = arrays.into_iter().inspect(|array| array.forget_origin()).collect();
+    gradient::note(arrays.iter().copied())?;
+    let list = ArrayList::new(arrays);
     census::count(&list, waits)?;
     // SAFETY: the list is live, and we are on the thread that owns the streams.
     check(unsafe { if waits { sys::mlx_eval(list.0) } else { sys::mlx_async_eval(list.0) } })

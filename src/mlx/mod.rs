@@ -9,6 +9,7 @@ mod census;
 mod compile;
 mod custom;
 mod device;
+pub mod gradient;
 pub mod guard;
 #[cfg(debug_assertions)]
 mod host_run;

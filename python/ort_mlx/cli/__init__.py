@@ -8,7 +8,7 @@ import sys
 
 import onnxruntime as ort
 
-from . import bench, bundle, chat, check, diff, doctor, embed, execute, generate, serve, transcribe
+from . import bench, bundle, chat, check, diff, doctor, embed, execute, finetune, generate, serve, transcribe
 from .result import printable
 
 _ERRORS_ONLY_BY_EXCEPTION = 4
@@ -23,7 +23,14 @@ def _parser() -> argparse.ArgumentParser:
         prog="ort-mlx", description="Run models on MLX, and see whether they are right and how fast."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    tasks = {"chat": chat, "generate": generate, "embed": embed, "transcribe": transcribe, "serve": serve}
+    tasks = {
+        "chat": chat,
+        "generate": generate,
+        "embed": embed,
+        "transcribe": transcribe,
+        "serve": serve,
+        "finetune": finetune,
+    }
     tools = {
         "check": check,
         "diff": diff,

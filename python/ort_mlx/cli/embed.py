@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from .._texts import decoded
 from . import sources
 from .result import progress
-from .texts import decoded
 
 _TEXTS_AT_ONCE = 512
 

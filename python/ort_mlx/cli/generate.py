@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from .._texts import decoded
 from . import replies
-from .texts import decoded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

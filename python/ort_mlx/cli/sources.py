@@ -2,18 +2,15 @@
 
 import argparse
 import glob
-import re
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .._embedding import Embedder
 from ..generation import Model, load_model
-from ..generation._folder import MERGED, USUAL_FILES, read_settings
+from ..generation._folder import MERGED, USUAL_FILES, Kind, kind_of
 from . import model
 from .conversion import converted
 from .hub import Snapshot, on_hub
-
-Kind = Literal["text", "speech", "embedding"]
 
 _SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model"]
 _GENAI = "genai_config.json"
@@ -38,20 +35,6 @@ class Source(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser, count: str | None = None) -> None:
     parser.add_argument("model", nargs=count, help="a folder, or a name or URL on the Hugging Face Hub")
     model.add_provider_options(parser)
-
-
-def _kind(folder: Path) -> Kind:
-    path = folder / (_GENAI if (folder / _GENAI).is_file() else "config.json")
-    model.require_fetched(path)
-    settings = read_settings(path)
-    if (
-        settings.get("model", {}).get("type") if path.name == _GENAI else settings.get("model_type")
-    ) == "whisper":
-        return "speech"
-    if (folder / "modules.json").is_file():
-        return "embedding"
-    writes = any(re.search("CausalLM|LMHead|Generation", it) for it in settings.get("architectures") or [])
-    return "text" if writes or path.name == _GENAI or settings.get("is_encoder_decoder") else "embedding"
 
 
 def _configured(path: Path, name: str) -> tuple[Path, str | None]:
@@ -82,7 +65,8 @@ def locate(name: str, wanted: Kind | None = None) -> Source:
         (snapshot := Snapshot(hub)).fetch(snapshot.top, _SETTINGS)
         path = snapshot.top / hub.path
     folder, file = _configured(path, name)
-    kind = _kind(folder)
+    model.require_fetched(folder / (_GENAI if (folder / _GENAI).is_file() else "config.json"))
+    kind = kind_of(folder)
     # A bare encoder's configuration and a decoder's that names no architecture look alike.
     if wanted and kind != wanted and "speech" in (kind, wanted):
         raise ValueError(f"{name} is {_DESCRIBED[kind]}, expected {_DESCRIBED[wanted]}")

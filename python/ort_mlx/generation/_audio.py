@@ -9,8 +9,8 @@ from typing import BinaryIO
 import numpy as np
 
 from .._imports import require
+from .._native import Tensor
 from .._runtime import StrPath
-from ._native import Tensor
 
 RATE = 16000
 # FFmpeg also knows playlists, with which a file could make it read others.

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from .._native import TYPE_CODES, Handle, generating
 from ._decoder import Decoder
 from ._graph import Feed, sent
-from ._native import TYPE_CODES, Handle, request
 
 Choice = dict[str, Any]
 # A token, and its logits if they were asked for.
@@ -56,7 +56,7 @@ class DeviceBatch:
     def __init__(self, decoder: Decoder, sources: Sequence[tuple[Batch, dict[str, int]]] = ()) -> None:
         moves = [(batch.handle, rows) for batch, rows in sources if isinstance(batch, DeviceBatch)]
         self.decoder = decoder
-        self.handle: Handle = Handle(request("batch", decoder=decoder.handle, sources=moves))
+        self.handle: Handle = Handle(generating("batch", decoder=decoder.handle, sources=moves))
 
     def advance(self, step: Step) -> Outcome:
         decoder = self.decoder
@@ -71,13 +71,13 @@ class DeviceBatch:
             "choices": step.choices,
             "precautions": step.precautions,
         }
-        return Outcome(**request("advance", batch=self.handle, step=described))
+        return Outcome(**generating("advance", batch=self.handle, step=described))
 
     def finish(self) -> Outcome:
-        return Outcome(**request("finish", batch=self.handle))
+        return Outcome(**generating("finish", batch=self.handle))
 
     def set_spare(self, is_spare: bool) -> bool:
-        return bool(request("set_spare", batch=self.handle, is_spare=is_spare))
+        return bool(generating("set_spare", batch=self.handle, is_spare=is_spare))
 
 
 class HostBatch:
@@ -97,7 +97,7 @@ class HostBatch:
         logits, *presents = decoder.graph.session.run([decoder.names.logits, *names.values()], feed)
         self.pasts |= zip(names, presents)
         last = logits[:, -len(step.choices) :]
-        self.tokens = request("choose", logits=last, choices=step.choices, device=decoder.device)
+        self.tokens = generating("choose", logits=last, choices=step.choices, device=decoder.device)
         return Outcome()
 
     def finish(self) -> Outcome:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._native import TYPE_CODES, Handle, Tensor, generating
 from ._folder import Folder, renamed
 from ._graph import Feed, Graph
-from ._native import TYPE_CODES, Handle, Tensor, request
 
 # What optimum calls the inputs that only some of its exports have.
-_HAS_PAST, _CACHE_POSITIONS = "use_cache_branch", "cache_position"
+HAS_PAST, CACHE_POSITIONS = "use_cache_branch", "cache_position"
 ENCODED_MASK = "encoder_attention_mask"
 
 
@@ -46,7 +46,7 @@ class Decoder:
         self.caches = [_cache(graph, folder, name) for name in others if renamed(name, self.names.caches)]
         if not self.caches and not self.states:
             raise ValueError(f"{graph.path} takes no cache, expected an export with past keys and values")
-        known = [self.names.tokens, self.names.mask, self.names.positions, _HAS_PAST, _CACHE_POSITIONS]
+        known = [self.names.tokens, self.names.mask, self.names.positions, HAS_PAST, CACHE_POSITIONS]
         if folder.encoder:
             known += [
                 ENCODED_MASK,
@@ -56,7 +56,7 @@ class Decoder:
 
         # A merged decoder's half for later steps may take one token only, and any other branch may be on the
         # text's length, as LongRoPE's is. Such models get their prompt whole, and then one token at a time.
-        branches = graph.branches or _HAS_PAST in graph.inputs
+        branches = graph.branches or HAS_PAST in graph.inputs
         self.takes_any_step = not branches and (graph.counts_rows or not folder.has_square_mask)
         # A recurrent state cannot give up a token that it has seen.
         self.can_rewind = self.takes_any_step and not self.states
@@ -64,11 +64,11 @@ class Decoder:
         self.handle, self.can_batch = None, False
         if graph.partition:
             caches, states = [it.described() for it in self.caches], [it.described() for it in self.states]
-            made = request("decoder", model=graph.partition, caches=caches, states=states)
+            made = generating("decoder", model=graph.partition, caches=caches, states=states)
             self.handle = Handle(made["id"])
             places_rows = made["are_paired"] if graph.counts_rows else self.names.positions in graph.inputs
             mask = graph.inputs.get(self.names.mask)
-            is_open = mask and not isinstance(mask.shape[0], int) and _CACHE_POSITIONS not in graph.inputs
+            is_open = mask and not isinstance(mask.shape[0], int) and CACHE_POSITIONS not in graph.inputs
             self.can_batch = bool(self.takes_any_step and places_rows and is_open and not folder.encoder)
 
     def first_row(self, held: int, longest: int) -> int:
@@ -94,8 +94,8 @@ class Decoder:
         makers: dict[str, Callable[[], Tensor]] = {
             names.mask: mask,
             names.positions: positions,
-            _CACHE_POSITIONS: lambda: np.arange(longest, longest + added),
-            _HAS_PAST: lambda: np.array([longest > 0]),
+            CACHE_POSITIONS: lambda: np.arange(longest, longest + added),
+            HAS_PAST: lambda: np.array([longest > 0]),
         }
         feed = {**fixed, **{name: make() for name, make in makers.items() if name in self.graph.inputs}}
         if tokens is not None:

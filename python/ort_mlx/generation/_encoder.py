@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from .._native import Handle, Tensor, hold
 from ._decoder import ENCODED_MASK, Decoder
 from ._folder import Folder, renamed
 from ._graph import Feed, Graph
-from ._native import Handle, Tensor, hold
 
 
 class Encoder:

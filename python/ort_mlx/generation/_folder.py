@@ -4,7 +4,9 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+Kind = Literal["text", "speech", "embedding"]
 
 MERGED, _STATES = "decoder_model_merged", "encoder_hidden_states"
 # Where optimum puts a decoder, in order of preference.
@@ -71,6 +73,17 @@ class Folder:
         if self.settings.get(key) is None:
             raise ValueError(f'the configuration in {self.path} has no "{key}"')
         return self.settings[key]
+
+
+def kind_of(folder: Path) -> Kind:
+    path = first_file(folder, ["genai_config.json", "config.json"])
+    settings, is_genai = read_settings(path), path.name != "config.json"
+    if (settings.get("model", {}).get("type") if is_genai else settings.get("model_type")) == "whisper":
+        return "speech"
+    if (folder / "modules.json").is_file():
+        return "embedding"
+    writes = any(re.search("CausalLM|LMHead|Generation", it) for it in settings.get("architectures") or [])
+    return "text" if writes or is_genai or settings.get("is_encoder_decoder") else "embedding"
 
 
 def read_folder(path: Path, file: str | None) -> Folder:

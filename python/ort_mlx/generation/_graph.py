@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from ._native import Handle, Tensor, request
+from .._native import Handle, Tensor, generating, request
 
 Feed = Mapping[str, Tensor | Handle]
 
@@ -82,7 +82,7 @@ class Graph:
     def call(self, feed: Feed) -> Feed:
         """For a graph without caches. What comes from a partition stays on the device."""
         if self.partition:
-            results = map(Handle, request("call", model=self.partition, inputs=sent(self.typed(feed))))
+            results = map(Handle, generating("call", model=self.partition, inputs=sent(self.typed(feed))))
         else:
             results = self.session.run(self._wanted, self.typed(feed))
         return dict(zip(self._wanted, results))

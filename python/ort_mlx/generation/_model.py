@@ -8,6 +8,7 @@ from typing import Any
 
 import onnxruntime as ort
 
+from .._native import Tensor
 from .._options import OptionValue
 from .._runtime import StrPath
 from .._session import session
@@ -16,7 +17,6 @@ from ._encoder import Encoder
 from ._folder import Folder, read_folder
 from ._graph import Feed, Graph
 from ._guessers import Draft, Lookup
-from ._native import Tensor
 from ._reply import Reply, Token
 from ._sampling import Sampling, checked_count
 from ._scheduler import Scheduler

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
-from ._native import Tensor
+from .._native import Tensor
 from ._scheduler import Scheduler
 from ._sequence import Ending, Sequence
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._native import Handle
 from ._batches import Choice
-from ._native import Handle
 
 
 def checked_number(name: str, value: object, wanted: str, fits: Callable[[float], bool]) -> float:

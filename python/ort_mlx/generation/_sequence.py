@@ -9,9 +9,9 @@ from typing import Literal, Protocol
 import numpy as np
 
 from .._library import get_device
+from .._native import Tensor
 from ._batches import Choice, Chosen, Precautions
 from ._graph import Feed
-from ._native import Tensor
 from ._sampling import Sampling
 
 Ending = Literal["stop", "length", "closed", "error"]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .._native import Handle, Tensor, hold
 from ._folder import Folder
-from ._native import Handle, Tensor, hold
 from ._text import transformers
 
 # In timestamps, which is one second.

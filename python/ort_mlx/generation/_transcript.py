@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from .._native import Tensor
 from .._runtime import StrPath
 from ._audio import RATE, read_audio
 from ._graph import Feed
 from ._model import Model, load_model
-from ._native import Tensor
 from ._reply import Reply
 from ._sampling import Sampling
 from ._sequence import Sequence

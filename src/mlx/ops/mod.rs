@@ -2,6 +2,7 @@
 
 mod attention;
 mod convolution;
+mod convolution_gradient;
 mod elementwise;
 mod indexing;
 mod layout;

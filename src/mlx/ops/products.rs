@@ -8,9 +8,10 @@ use crate::ir::{DType, shape};
 use crate::mlx::call::{ArrayList, build, check, int};
 use crate::mlx::device::{self, Backend, Device};
 use crate::mlx::guard::{self, Fault, Primitive};
-use crate::mlx::{Array, Operand, sys, tally};
+use crate::mlx::{Array, Operand, gradient, sys, tally};
 
 /// `N` rows of `K` weights, each `scale * q + bias` with one scale and bias for each group in a row.
+#[derive(Clone)]
 pub struct QuantizedMatrix {
     /// uint32 `[N, K * bits / 32]`, the first weight in the lowest bits.
     pub words: Array,
@@ -131,6 +132,9 @@ impl Array {
             return self.matmul(&matrix.dequantize()?.cast(self.dtype())?.transposed()?);
         }
         let wide = kernel_dtype(self.dtype())?;
+        if gradient::is_recording() && device::selected()?.backend == Backend::Cpu {
+            return self.cast(wide)?.matmul_through_floats(matrix)?.cast(self.dtype());
+        }
         let (x, scales, biases) =
             (self.with_rank(2)?.cast(wide)?, matrix.scales.cast(wide)?, matrix.biases.cast(wide)?);
         let (group, bits, mode) = (given(matrix.group)?, given(matrix.bits)?, c"affine".as_ptr());
@@ -138,6 +142,24 @@ impl Array {
         x.by_rows(|x| build!([x] mlx_quantized_matmul(x.raw(), matrix.words.raw(), scales.raw(), biases.raw(), true, group, bits, mode)))?
             .cast(self.dtype())?
             .reshape(&result)
+    }
+
+    /// The CPU's quantized product is many times slower than BLAS for the rows of a batch. The float matrix is made
+    /// again for the gradient, so that no more than a few are held.
+    fn matmul_through_floats(&self, matrix: &QuantizedMatrix) -> Result<Self> {
+        let (packed, [scales, biases]) = (matrix.clone(), [&matrix.scales, &matrix.biases]);
+        let floats_for = move |x: &Self| {
+            let [scales, biases] = [&packed.scales, &packed.biases].map(|it| it.cast(x.dtype()));
+            QuantizedMatrix {
+                words: packed.words.after(Some(x))?,
+                scales: scales?,
+                biases: biases?,
+                ..packed
+            }
+            .dequantize()
+        };
+        self.matmul(&floats_for(self)?.transposed()?)?
+            .with_gradient(&[self, scales, biases], move |slope| Ok(vec![slope.matmul(&floats_for(slope)?)?]))
     }
 
     /// `self @ matrices[chosen].T`, without gathering the matrices.
@@ -182,12 +204,15 @@ impl Array {
             return Ok(parts);
         }
         tally::count_elements(parts.size() * i64::from(length.ilog2()));
-        let (x, length, axis) = (parts.contiguous()?.bit_cast(DType::Complex64)?, int(length)?, int(axis)?);
+        let (x, points, along) = (parts.contiguous()?.bit_cast(DType::Complex64)?, int(length)?, int(axis)?);
         let spectrum = match inverse {
-            true => build!([&x] mlx_fft_ifft(x.raw(), length, axis, sys::MLX_FFT_NORM_BACKWARD)),
-            false => build!([&x] mlx_fft_fft(x.raw(), length, axis, sys::MLX_FFT_NORM_BACKWARD)),
+            true => build!([&x] mlx_fft_ifft(x.raw(), points, along, sys::MLX_FFT_NORM_BACKWARD)),
+            false => build!([&x] mlx_fft_fft(x.raw(), points, along, sys::MLX_FFT_NORM_BACKWARD)),
         };
-        spectrum?.contiguous()?.bit_cast(DType::F32)
+        // A bit cast has no gradient.
+        let factor = (length as f64).powi(if inverse { -1 } else { 1 });
+        let backward = move |slope: &Self| Ok(vec![slope.fourier(axis, length, !inverse)?.mul(factor)?]);
+        spectrum?.contiguous()?.bit_cast(DType::F32)?.with_gradient(&[&parts], backward)
     }
 
     /// As NumPy's `einsum`, on floats of one type.

@@ -1,5 +1,6 @@
 //! What every attention op comes down to: heads `[B, H, L, D]`, a scale and an additive bias.
 
+use super::gradient::attend;
 use crate::error::{Result, ensure};
 use crate::ir::{DType, shape};
 use crate::mlx::{Array, Mask};
@@ -121,7 +122,7 @@ impl Attention {
         self.scale.unwrap_or((self.queries.shape()[3] as f64).sqrt().recip())
     }
 
-    fn move_causality_into_bias(&mut self) -> Result<()> {
+    pub fn move_causality_into_bias(&mut self) -> Result<()> {
         if std::mem::take(&mut self.causal) && self.queries.shape()[2] > 1 {
             let spare_keys = self.keys.shape()[2] - self.queries.shape()[2];
             self.may_hide_every_key |= spare_keys < 0;
@@ -178,7 +179,7 @@ impl Attention {
             None => Mask::None,
         };
         let result =
-            self.queries.attend(&self.keys, &self.values, self.scale(), &mask, self.sinks.as_ref())?;
+            attend([&self.queries, &self.keys, &self.values], self.scale(), &mask, self.sinks.as_ref())?;
         self.bias
             .filter(|_| self.may_hide_every_key)
             .map_or(Ok(result.clone()), |bias| result.replace(&dead_rows(&bias)?, 0))

@@ -1,6 +1,7 @@
 //! Attention in its several spellings, all on one core.
 
 mod core;
+mod gradient;
 mod grouped;
 mod multi_head;
 mod quantized_cache;

@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use super::core::dead_rows;
+use super::gradient::attend;
 use crate::error::{Decline, Result};
 use crate::ir::{Types, shape};
 use crate::lowering::{Context, HostIn, In, Lowering, Reader};
@@ -163,7 +164,7 @@ impl Spelled {
                 mask.to_mask_in(q.dtype()).map(Mask::Additive)
             })
         };
-        let mut y = q.attend(&k, &v, scale, &mask.as_ref().map_or(Ok(Mask::None), in_type)?, None)?;
+        let mut y = attend([&q, &k, &v], scale, &mask.as_ref().map_or(Ok(Mask::None), in_type)?, None)?;
         if let Some(mask) = mask.filter(|_| self.zero_dead_rows) {
             y = y.replace(
                 &cx.once(vec![mask.clone()], Vec::new(), |_| dead_rows(&mask).map(DeadRows))?.0,

@@ -1,4 +1,4 @@
-"""Requests to the library, as `src/generate/mod.rs` lists them."""
+"""Requests to the library, as `src/requests/mod.rs` lists them."""
 
 import contextlib
 import ctypes
@@ -7,9 +7,10 @@ import json
 import weakref
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from .._library import get_library_path
+from ._library import get_library_path
 
 Tensor = NDArray[Any]
 # The numbers are ONNX's.
@@ -17,17 +18,22 @@ TYPE_CODES = {
     "float32": 1,
     "uint8": 2,
     "int8": 3,
+    "uint16": 4,
+    "int16": 5,
     "int32": 6,
     "int64": 7,
     "bool": 9,
     "float16": 10,
+    "float64": 11,
+    "uint32": 12,
+    "uint64": 13,
     "bfloat16": 16,
 }
 
 
 @functools.cache
 def _entry() -> Any:
-    entry = ctypes.CDLL(get_library_path()).ort_mlx_private_generate
+    entry = ctypes.CDLL(get_library_path()).ort_mlx_private_request
     entry.argtypes, entry.restype = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t], ctypes.c_char_p
     return entry
 
@@ -52,6 +58,11 @@ def request(kind: str, **fields: object) -> Any:
     return answer["result"]
 
 
+def generating(kind: str, **fields: object) -> Any:
+    """One of those in `src/generate/mod.rs`."""
+    return request("generate", **{kind: fields})
+
+
 class Handle:
     """An object of the library's, which goes when this does."""
 
@@ -69,3 +80,13 @@ def _release(id: int) -> None:
 def hold(tensor: Tensor) -> Handle:
     """Keeps it on the device."""
     return Handle(request("hold", tensor=tensor))
+
+
+def read(model: Handle, array: Handle) -> Tensor:
+    """A copy, from that model's device."""
+    shown = request("show", model=model, array=array)
+    packed = Handle(shown["id"])
+    result = np.empty(shown["shape"], next(name for name, it in TYPE_CODES.items() if it == shown["dtype"]))
+    ctypes.memmove(result.ctypes.data, shown["address"], result.nbytes)
+    del packed
+    return result

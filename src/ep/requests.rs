@@ -1,4 +1,4 @@
-//! The C function through which the Python package generates. It is no public interface.
+//! The C function through which the Python package generates and trains. It is no public interface.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
@@ -6,14 +6,14 @@ use std::ffi::{CStr, CString, c_char};
 use serde_json::json;
 
 use crate::error::catch_panic;
-use crate::generate;
+use crate::requests;
 
 /// Returns a JSON object with a `result` or an `error`, valid until the thread's next call.
 ///
 /// # Safety
 /// `request` must be a C string, and `data` must point to `length` bytes.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ort_mlx_private_generate(
+pub unsafe extern "C" fn ort_mlx_private_request(
     request: *const c_char,
     data: *const u8,
     length: usize,
@@ -23,7 +23,7 @@ pub unsafe extern "C" fn ort_mlx_private_generate(
     }
     // SAFETY: the caller vouches for both.
     let (request, data) = unsafe { (CStr::from_ptr(request), std::slice::from_raw_parts(data, length)) };
-    let answer = match catch_panic(|| generate::serve(request.to_bytes(), data)) {
+    let answer = match catch_panic(|| requests::serve(request.to_bytes(), data)) {
         Ok(result) => json!({ "result": result }),
         Err(error) => json!({ "error": error.to_string() }),
     };
