@@ -9,7 +9,18 @@ THINGS = ["apples", "books", "chairs", "lamps", "maps", "pens", "ropes", "spoons
 TOPICS = {
     "weather": ["rain", "snow", "fog", "wind", "hail", "sunshine", "thunder", "frost", "drizzle", "clouds"],
     "food": ["bread", "soup", "cheese", "rice", "pasta", "cake", "salad", "butter", "stew", "pizza"],
-    "sport": ["tennis", "rugby", "golf", "rowing", "hockey", "boxing", "skiing", "cricket", "judo", "cycling"],
+    "sport": [
+        "tennis",
+        "rugby",
+        "golf",
+        "rowing",
+        "hockey",
+        "boxing",
+        "skiing",
+        "cricket",
+        "judo",
+        "cycling",
+    ],
 }
 FRAMES = ["We talked about {}.", "I do not like {} much.", "There was more {} than last year.", "{}, again!"]
 
@@ -19,7 +30,10 @@ def shuffled(records):
 
 
 def order(name, count, thing):
-    return {"prompt": f"{name} wants {count} {thing}.", "completion": f"ORDER {thing} x{count} -> {name.upper()}"}
+    return {
+        "prompt": f"{name} wants {count} {thing}.",
+        "completion": f"ORDER {thing} x{count} -> {name.upper()}",
+    }
 
 
 def orders():

@@ -122,3 +122,22 @@ def assert_generates(folder, reference, provider, precision):
         tokens = list(ort_mlx.generate(model, TOKENS[:PROMPT], **settings))
         want = logits_of(reference, TOKENS[:PROMPT] + [it.id for it in tokens[:-1]])
         assert_near(np.array([it.logits for it in tokens]), want, provider, precision)
+
+
+def assert_can_be_tuned(folder):
+    """The model in `folder / "model"` learns one text, and its fused form gives that the same loss."""
+    from chat_models import CHARACTERS, with_tokenizer
+    from made_up_tasks import write
+    from tuning import finetune, log_softmax
+
+    text = "the quick brown fox jumps."
+    tokens = with_tokenizer(folder / "model", CHARACTERS, None).encode(text)
+    data = write(folder / "data", [{"text": text}])
+    before, after = finetune(
+        folder / "model", data, folder / "out", validation=data, steps=6
+    ).validation.values()
+    fused, terms = load(folder / "out/fused"), []
+    for at in range(1, len(tokens)):
+        [token] = ort_mlx.generate(fused, tokens[:at], max_tokens=1, end_tokens=[], logits=True)
+        terms.append(-log_softmax(token.logits)[tokens[at]])
+    assert after < 0.8 * before and abs(np.mean(terms) - after) < 0.02 * after

@@ -164,6 +164,7 @@ class Reference:
             "input_ids": ids,
             "attention_mask": np.ones_like(ids),
             "position_ids": np.arange(len(tokens))[None],
+            "use_cache_branch": np.array([False]),
         }
         for it in self.session.get_inputs():
             if it.name.endswith(tuple(_STATES)):

@@ -11,6 +11,7 @@ from model_builder import (
     PROMPT,
     SIZES,
     TOKENS,
+    assert_can_be_tuned,
     assert_generates,
     assert_near,
     build,
@@ -134,3 +135,9 @@ def test_a_lora_adapter_applies_to_the_generators_that_ask_for_it(source, tmp_pa
     got, want = without_and_with(on_mlx_alone(tmp_path)), without_and_with(on_cpu(tmp_path))
     assert np.abs(want[0] - want[1]).max() > 0.05 * np.abs(want[0]).max()
     assert_near(np.array(got), np.array(want), "cpu", "fp32")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_can_be_fine_tuned(source, family, tmp_path):
+    build(source(family)[0], tmp_path / "model", "webgpu", "fp16" if family == "GptOss" else "int4")
+    assert_can_be_tuned(tmp_path)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from model_builder import (
     SIZES,
+    assert_can_be_tuned,
     assert_generates,
     assert_near,
     build,
@@ -56,6 +57,16 @@ def test_one_partition_gives_the_cpu_builds_logits(family, provider, precision, 
     build(source, built, provider, precision, "exclude_embeds=false")
     assert_near(logits_of(on_mlx_alone(built)), logits_of(on_cpu(reference)), provider, precision)
     assert_generates(built, on_cpu(reference), provider, precision)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_can_be_fine_tuned(family, tmp_path):
+    import transformers
+
+    kind = getattr(transformers, family)
+    save_drawn(kind, kind.config_class(**FAMILIES[family]), tmp_path / "source")
+    build(tmp_path / "source", tmp_path / "model", "webgpu", "int4", "exclude_embeds=false")
+    assert_can_be_tuned(tmp_path)
 
 
 def test_the_manual_lists_the_builders_ops_that_we_lack():

@@ -42,7 +42,9 @@ def counterparts(model, net):
             (parameter, is_turned)
             for parameter, values in own
             for is_turned, it in enumerate([values, values.T][: 1 + (values.ndim == 2)])
-            if it.shape == array.shape and np.isclose(it.flat[1], array.flat[1]) and np.allclose(it, array, 1e-4)
+            if it.shape == array.shape
+            and np.isclose(it.flat[1], array.flat[1])
+            and np.allclose(it, array, 1e-4)
         ]
         found |= {tensor.name: same[0]} if len(same) == 1 else {}
     return found
@@ -65,7 +67,9 @@ def assert_agree(path, net, feed):
         sums[source] = sums.get(source, 0) + (got[name].T if is_turned else got[name])
     # A key's bias has the gradient 0, up to rounding.
     least = 0.1 * np.median([it.grad.abs().max() for it in sums])
-    shares = [np.abs(it - of.grad.numpy()).max() / max(float(of.grad.abs().max()), least) for of, it in sums.items()]
+    shares = [
+        np.abs(it - of.grad.numpy()).max() / max(float(of.grad.abs().max()), least) for of, it in sums.items()
+    ]
     print(f"{len(shares)} gradients differ by at most {max(shares):.1e} of their largest")
     assert len(shares) >= 0.75 * len(list(net.parameters())) and max(shares) <= 1e-3
 
@@ -85,10 +89,11 @@ def test_drawn_weights_which_need_no_download(name, tmp_path):
     import transformers
 
     _, kind, sizes, feed = MODELS[name]
-    # Among millions of drawn activations, rounding puts a few on the other side of a ReLU's kink.
-    sizes = {"hidden_act": "silu"} if name == "resnet50" else sizes
     torch.manual_seed(0)
     net = (kind := getattr(transformers, kind))(kind.config_class(**sizes)).eval()
+    # Among millions of drawn activations, rounding puts a few on the other side of a ReLU's kink.
+    for it in [it for it in net.modules() if isinstance(getattr(it, "activation", None), torch.nn.ReLU)]:
+        it.activation = torch.nn.SiLU()
     for it in with_norms_folded(net).parameters():
         it.data += 0.02 * torch.randn_like(it) * (it.ndim == 1)
 

@@ -112,7 +112,7 @@ impl Partition {
             let call = Call::new(self, Precautions { avoids_tapes: true, ..precautions }, &|| Ok(()));
             let caller = Caller { call, fed, checks: Mutex::default() };
             let (arrays, tally) = mlx::tallied(|| build(&caller, operands));
-            report::add(|| serde_json::json!({ "event": "whole graph", "tally": tally }));
+            report::add(|| serde_json::json!({ "event": "whole graph", "launches": tally.launches }));
             Ok((arrays?, std::mem::take(&mut *lock(&caller.checks))))
         };
         if precautions.avoids_tapes {

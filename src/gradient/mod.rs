@@ -109,7 +109,9 @@ impl Differentiate {
             names.iter().map(|name| values.get(name).cloned().ok_or_else(|| missing(name))).collect()
         };
 
-        let recording = self.wants_gradients.then(|| Recording::new(parts(), self.composes_attention));
+        // Without gradients too, so that the loss is computed in the same way.
+        let recording = Recording::new(parts().filter(|_| self.wants_gradients), self.composes_attention);
+        let recording = self.wants_gradients.then_some(&recording);
         let result = caller.call(0, pick(&model.inputs)?)?;
         let (value, slope) = match (&self.loss, &given[..]) {
             (&Loss::Tokens { rows_at_once, .. }, [targets, weights]) => {
@@ -117,7 +119,7 @@ impl Differentiate {
                     Some(names) => caller.call(1, [vec![rows.clone().into()], pick(names)?].concat()),
                     None => Ok(rows.clone()),
                 };
-                Tokens { targets, weights, rows_at_once }.cross_entropy(&result, &head, recording.as_ref())?
+                Tokens { targets, weights, rows_at_once }.cross_entropy(&result, &head, recording)?
             }
             (_, [slope]) => {
                 shape::expect(slope.shape(), result.shape(), "the slope")?;
@@ -136,7 +138,7 @@ impl Differentiate {
         if let Some((recording, slope)) = recording.zip(slope) {
             recording.go_back(&result, &slope, 0)?;
             for source in &packed {
-                results.push(source.gradient(&recording)?);
+                results.push(source.gradient(recording)?);
                 caller.watch(&results[results.len() - 1])?;
             }
         }

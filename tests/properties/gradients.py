@@ -13,7 +13,9 @@ STEPS, TOLERANCES = {"float32": 2e-3, "float64": 1e-5}, {"float32": 1e-2, "float
 def difference_along(total, x, direction):
     """`None` at a jump or a kink, or where rounding decides: two steps and the two sides must agree."""
     step, here = STEPS[x.dtype.name], total(x)
-    sides = [(total((x + it * direction).astype(x.dtype)) - here) / it for it in step * np.array([1, -1, 3, -3])]
+    sides = [
+        (total((x + it * direction).astype(x.dtype)) - here) / it for it in step * np.array([1, -1, 3, -3])
+    ]
     near, far = np.mean(sides[:2]), np.mean(sides[2:])
     is_smooth = abs(near - far) <= 2e-3 * abs(near) and abs(sides[0] - sides[1]) <= 2e-2 * abs(near)
     return near if is_smooth and np.isfinite(near) else None
@@ -23,7 +25,9 @@ def compare(generate, seed, refusals, **options):
     """Returns how many nonzero gradients were compared. `refusals` gets each that has none."""
     node, rng = generate(Draw(seed, 0, 0)), np.random.default_rng(seed)
     given = [it.value if isinstance(it, Const) else it for it in node.inputs]
-    floats = {f"x{n}": it for n, it in enumerate(given) if it is not None and it.dtype.name in STEPS and it.size}
+    floats = {
+        f"x{n}": it for n, it in enumerate(given) if it is not None and it.dtype.name in STEPS and it.size
+    }
     model, feed, compared = node.model(), node.feed(), 0
     node.inputs = [floats.get(f"x{n}", it) for n, it in enumerate(node.inputs)]
     try:
@@ -39,11 +43,16 @@ def compare(generate, seed, refusals, **options):
 
             def total(moved, name=name, output=output, slope=slope):
                 try:
-                    return (reference.run([output], node.feed() | {name: np.asarray(moved)})[0] * slope.astype("f8")).sum()
+                    return (
+                        reference.run([output], node.feed() | {name: np.asarray(moved)})[0]
+                        * slope.astype("f8")
+                    ).sum()
                 except Exception:  # noqa: BLE001
                     return np.nan
 
-            direction = rng.standard_normal(x.shape) * np.where(np.isfinite(x), np.minimum(np.abs(x) + 0.05, 1), 0)
+            direction = rng.standard_normal(x.shape) * np.where(
+                np.isfinite(x), np.minimum(np.abs(x) + 0.05, 1), 0
+            )
             want = difference_along(total, x, direction)
             try:
                 differentiate = ort_mlx.gradient(model, output, name, **options)
