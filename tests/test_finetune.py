@@ -10,7 +10,7 @@ from chat_models import CHARACTERS
 from harness import assert_same, parse
 from made_up_tasks import write
 from ort_mlx.cli import report
-from ort_mlx.training import _language
+from ort_mlx.training import _language, _partition
 from small_decoders import Reference, assert_follows, build, load
 from tuning import (
     ANSWERS,
@@ -232,3 +232,13 @@ def test_a_step_is_adamw_with_its_schedule(tmp_path):
     plain, decayed = (trained_weights(tmp_path / it).reshape(12, 2, -1) for it in ("plain", "decayed"))
     assert np.median(np.abs(plain[:, 1])) == pytest.approx(1e-2 / 4, 1e-3)
     assert_same([decayed[:, 0]], [plain[:, 0] * np.float32(1 - 10 * 1e-2 / 4)])
+
+
+@pytest.mark.parametrize("kind", ["grouped", "joined", "4 bits in float16"])
+def test_a_forward_pass_that_is_done_again_in_parts_gives_the_same_steps(tmp_path, monkeypatch, kind):
+    model, data = decoder(tmp_path / "model", DECODERS[kind]()), write(tmp_path / "data", ANSWERS)
+    want = finetune(model, data, tmp_path / "whole").training
+    monkeypatch.setattr(_partition, "_KEPT_BYTES", 0)
+    assert finetune(model, data, tmp_path / "parts").training == pytest.approx(
+        want, 1e-2 if "16" in kind else 1e-5
+    )

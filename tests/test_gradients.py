@@ -6,6 +6,7 @@ import ort_mlx
 import pytest
 from harness import ALL_ON_MLX, assert_same, f32, i64, normal, on_cpu, parse
 from ort_mlx.cli import report
+from ort_mlx.training import _partition
 from properties import PROPERTIES
 from properties.gradients import compare_gradients, difference_along
 
@@ -67,6 +68,22 @@ def test_a_gradient_passes_control_flow_and_evaluations(nodes):
     assert_slopes(
         model, {"x": f32(RNG(2).random((3, 4))), "w": f32(RNG(3).normal(0, 0.5, (4, 4)))}, ["x", "w"]
     )
+
+
+def test_a_deep_model_holds_few_of_its_layers_at_once(monkeypatch):
+    layer = "n{0} = LayerNormalization(x{0}, gain) p{0} = MatMul(n{0}, w{0}) t{0} = Tanh(p{0}) x{1} = Add(x{0}, t{0})"
+    weights = {f"w{n}": f32(RNG(n).normal(0, 0.03, (64, 64))) for n in range(200)}
+    body = " ".join(layer.format(n, n + 1) for n in range(200))
+    model, runs = parse(f"g (float[N,64] x0) => (x200) {{ {body} }}", **weights, gain=np.ones(64, "f4")), []
+    x = normal(1024, 64)
+    for kept in 1 << 30, 0:
+        monkeypatch.setattr(_partition, "_KEPT_BYTES", kept)
+        with report.collecting() as events:
+            slopes = gradient(model, weights, "x200")({"x0": x}, x)[1]
+        runs.append((list(slopes.values()), report.of_kind(events, "whole")[0]["peak"] / x.nbytes))
+    print([it[1] for it in runs])
+    assert_same(runs[1][0], runs[0][0], 1e-4)
+    assert runs[1][1] < runs[0][1] / 2
 
 
 def test_equal_initializers_stay_apart_and_can_be_replaced(tmp_path):

@@ -17,7 +17,7 @@ use crate::error::{Error, Result, ensure};
 use crate::exec::Caller;
 use crate::ir::{DType, Tensor, shape};
 use crate::lowering::Value;
-use crate::mlx::gradient::Recording;
+use crate::mlx::gradient::{Recording, Settings};
 use crate::mlx::{self, Array};
 use crate::requests::Sent;
 use crate::requests::loading::Model;
@@ -31,7 +31,7 @@ pub struct Differentiate {
     sources: Vec<Source>,
     loss: Loss,
     wants_gradients: bool,
-    composes_attention: bool,
+    settings: Settings,
 }
 
 /// The elements of some inputs, one after another. Its gradient has the same form.
@@ -64,7 +64,9 @@ impl Differentiate {
             Loss::Weighted(slope) => (Vec::from_iter(slope), 0),
             Loss::Tokens { targets, weights, rows_at_once } => (vec![targets, weights], *rows_at_once),
         };
-        let settings = [self.wants_gradients.into(), self.composes_attention.into(), rows_at_once];
+        let Settings { kept_bytes, composes_attention } = self.settings;
+        let settings =
+            [self.wants_gradients.into(), kept_bytes as i64, composes_attention.into(), rows_at_once];
         let parts = self.sources.iter().flat_map(|it| &it.parts);
         let sizes = parts.flat_map(|it| it.1.iter().copied().chain([-1]));
         let mut operands = vec![Tensor::vector(DType::I64, settings.into_iter().chain(sizes)).into()];
@@ -110,7 +112,7 @@ impl Differentiate {
         };
 
         // Without gradients too, so that the loss is computed in the same way.
-        let recording = Recording::new(parts().filter(|_| self.wants_gradients), self.composes_attention);
+        let recording = Recording::new(parts().filter(|_| self.wants_gradients), self.settings);
         let recording = self.wants_gradients.then_some(&recording);
         let result = caller.call(0, pick(&model.inputs)?)?;
         let (value, slope) = match (&self.loss, &given[..]) {

@@ -32,7 +32,7 @@ impl Tokens<'_> {
         for first in (0..count).step_by(self.rows_at_once as usize) {
             let size = self.rows_at_once.min(count - first);
             let column = |of: &Array| of.reshape(&[1, count, 1])?.narrow(1, first, size);
-            let rows = all.narrow(1, first, size)?.after(slopes.last())?.after(sums.last())?;
+            let rows = all.narrow(1, first, size)?.after(slopes.last().into_iter().chain(sums.last()))?;
             let mark = recording.map(|it| it.mark(&rows)).transpose()?;
             let (logits, weights) = (head(&rows)?, column(self.weights)?);
             let (wide, vocabulary) = (logits.cast(DType::F32)?, logits.shape()[2]);

@@ -10,6 +10,9 @@ from .._native import Handle, Tensor, read, request
 from .._options import OptionValue
 from .._session import session
 
+# A forward pass with more bytes of results is done a second time, in parts.
+_KEPT_BYTES = 2 << 30
+
 
 class Source(NamedTuple):
     """A vector with the elements of some inputs, one after another."""
@@ -69,7 +72,7 @@ class Partition:
             sources=[it._asdict() for it in sources],
             loss=loss,
             wants_gradients=wants_gradients,
-            composes_attention=self.composes_attention,
+            settings={"kept_bytes": _KEPT_BYTES, "composes_attention": self.composes_attention},
         )
         value, *gradients = map(Handle, held)
         return self.read(value), gradients

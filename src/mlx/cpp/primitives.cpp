@@ -21,6 +21,18 @@ extern "C" Maker* ort_mlx_maker_of(const mlx::core::array* it, const char** name
   return new Maker(it->primitive_ptr());
 }
 
+// Replaces the outputs by those of the same primitive on other inputs of the same shapes.
+extern "C" int ort_mlx_maker_repeat(const Maker* maker, const Arrays* inputs, Arrays* outputs) noexcept try {
+  std::vector<mlx::core::Shape> shapes;
+  std::vector<mlx::core::Dtype> dtypes;
+  for (const auto& it : *outputs) shapes.push_back(it.shape()), dtypes.push_back(it.dtype());
+  *outputs = mlx::core::array::make_arrays(std::move(shapes), dtypes, *maker, *inputs);
+  return 0;
+} catch (const std::exception& error) {
+  mlx_error(error.what());
+  return 1;
+}
+
 // Replaces the gradients by the outputs with those by the `count` wanted inputs.
 extern "C" int ort_mlx_maker_gradients(const Maker* maker, const Arrays* inputs, const Arrays* outputs,
                                        const int* wanted, size_t count, Arrays* slopes) noexcept try {

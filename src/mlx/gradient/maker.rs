@@ -22,6 +22,7 @@ unsafe extern "C" {
         count: usize,
         slopes: *mut c_void,
     ) -> c_int;
+    fn ort_mlx_maker_repeat(maker: *const c_void, inputs: *const c_void, outputs: *mut c_void) -> c_int;
     fn ort_mlx_maker_free(maker: *mut c_void);
 }
 
@@ -29,6 +30,8 @@ unsafe extern "C" {
 const FLAT: [&str; 5] = ["Ceil", "Floor", "Round", "Sign", "StopGradient"];
 /// Their derivative can be infinite where a `Select` discards the result, and 0 times that would be NaN.
 const STEEP: [&str; 9] = ["Cosh", "Divide", "Exp", "Expm1", "Log", "Log1p", "Power", "Rsqrt", "Sqrt"];
+
+const VIEWS: [&str; 7] = ["Broadcast", "Depends", "ExpandDims", "Reshape", "Slice", "Squeeze", "Transpose"];
 
 pub struct Maker {
     raw: *mut c_void,
@@ -63,6 +66,19 @@ impl Maker {
         FLAT.contains(&&*self.name)
     }
 
+    /// Its results take no memory of their own.
+    pub fn only_views(&self) -> bool {
+        VIEWS.contains(&&*self.name)
+    }
+
+    /// New arrays like `outputs`, made of other inputs.
+    pub fn repeat(&self, inputs: &[Array], outputs: &[Array]) -> Result<Vec<Array>> {
+        let [inputs, outputs] = [inputs, outputs].map(ArrayList::new);
+        // SAFETY: the lists are live and ours alone, and have this primitive's shapes and types.
+        check(unsafe { ort_mlx_maker_repeat(self.raw, inputs.context()?, outputs.context()?) })?;
+        outputs.to_vec()
+    }
+
     /// The gradients by the `wanted` inputs, from those by the outputs.
     pub fn gradients(
         &self,
@@ -71,6 +87,9 @@ impl Maker {
         slopes: &[Array],
         wanted: &[usize],
     ) -> Result<Vec<Array>> {
+        // Metal's exclusive scan of a view overwrites what it has yet to read.
+        let packed = self.name.starts_with("Cum").then(|| slopes[0].contiguous()).transpose()?;
+        let slopes = packed.as_ref().map_or(slopes, std::slice::from_ref);
         let by_mlx = || {
             let ([inputs, outputs, slopes], wanted) =
                 ([inputs, outputs, slopes].map(ArrayList::new), ints(wanted)?);
@@ -107,7 +126,7 @@ impl Drop for Maker {
 
 impl Array {
     /// Sums over the axes along which an array of that shape would be broadcast to this one's.
-    fn sum_to(&self, dims: &[i64]) -> Result<Self> {
+    pub(in crate::mlx) fn sum_to(&self, dims: &[i64]) -> Result<Self> {
         let padded = crate::ir::shape::with_rank(dims, self.rank());
         self.sum(&(0..self.rank()).filter(|&axis| padded[axis] == 1).collect::<Vec<_>>())?.reshape(dims)
     }

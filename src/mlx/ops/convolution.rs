@@ -97,8 +97,8 @@ impl Array {
             x.raw(), w.raw(), strides, spatial, before, spatial, after, spatial, kernel, spatial, input, spatial, groups, false
         ))?;
         tally::count_product(y.shape(), w.size() / w.shape()[0], w.size());
-        let (convolution, input, filters) = (convolution.clone(), x.clone(), w.clone());
-        y.with_gradient(&[&x, &w], move |slope| convolution.gradients(&input, &filters, slope))?
+        let convolution = convolution.clone();
+        y.with_gradient(&[&x, &w], move |it, _, slope| convolution.gradients(&it[0], &it[1], slope))?
             .cast(self.dtype())
     }
 }

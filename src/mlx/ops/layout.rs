@@ -100,12 +100,13 @@ impl Array {
 
     /// The same elements, once `earlier` is computed. MLX works on many branches of a graph at once, so work that
     /// is done in parts to save memory must say that each follows the last.
-    pub fn after(&self, earlier: Option<&Self>) -> Result<Self> {
-        let Some(earlier) = earlier.filter(|it| !it.is_empty() && !self.is_empty()) else {
+    pub fn after<'a>(&self, earlier: impl IntoIterator<Item = &'a Self>) -> Result<Self> {
+        let earlier: Vec<_> = earlier.into_iter().filter(|it| !it.is_empty()).collect();
+        if earlier.is_empty() || self.is_empty() {
             return Ok(self.clone());
-        };
+        }
         let (mut results, own, earlier) =
-            (ArrayList::unset(), ArrayList::new([self]), ArrayList::new([earlier]));
+            (ArrayList::unset(), ArrayList::new([self]), ArrayList::new(earlier));
         // SAFETY: both lists are live, and mlx-c fills an unset one.
         check(unsafe { sys::mlx_depends(&mut results.0, own.0, earlier.0) })?;
         Ok(results.to_vec()?.remove(0))

@@ -6,6 +6,7 @@ mod convolution_gradient;
 mod elementwise;
 mod indexing;
 mod layout;
+mod norms;
 mod products;
 mod random;
 mod reduction;

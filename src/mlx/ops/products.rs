@@ -150,16 +150,13 @@ impl Array {
         let (packed, [scales, biases]) = (matrix.clone(), [&matrix.scales, &matrix.biases]);
         let floats_for = move |x: &Self| {
             let [scales, biases] = [&packed.scales, &packed.biases].map(|it| it.cast(x.dtype()));
-            QuantizedMatrix {
-                words: packed.words.after(Some(x))?,
-                scales: scales?,
-                biases: biases?,
-                ..packed
-            }
-            .dequantize()
+            QuantizedMatrix { words: packed.words.after([x])?, scales: scales?, biases: biases?, ..packed }
+                .dequantize()
         };
         self.matmul(&floats_for(self)?.transposed()?)?
-            .with_gradient(&[self, scales, biases], move |slope| Ok(vec![slope.matmul(&floats_for(slope)?)?]))
+            .with_gradient(&[self, scales, biases], move |_, _, slope| {
+                Ok(vec![slope.matmul(&floats_for(slope)?)?])
+            })
     }
 
     /// `self @ matrices[chosen].T`, without gathering the matrices.
@@ -211,7 +208,9 @@ impl Array {
         };
         // A bit cast has no gradient.
         let factor = (length as f64).powi(if inverse { -1 } else { 1 });
-        let backward = move |slope: &Self| Ok(vec![slope.fourier(axis, length, !inverse)?.mul(factor)?]);
+        let backward = move |_: &[Self], _: &Self, slope: &Self| {
+            Ok(vec![slope.fourier(axis, length, !inverse)?.mul(factor)?])
+        };
         spectrum?.contiguous()?.bit_cast(DType::F32)?.with_gradient(&[&parts], backward)
     }
 

@@ -1,4 +1,4 @@
-//! Reductions, scans and normalizations. Reductions keep their axes, with size 1.
+//! Reductions, scans and softmax. Reductions keep their axes, with size 1.
 //!
 //! MLX accumulates half precision in half precision, so everything here that sums goes through float32.
 
@@ -133,24 +133,6 @@ impl Array {
         let index = int(axis)?;
         let softmax = |x: &Self| build!([x] mlx_softmax_axis(x.raw(), index, true));
         if axis + 1 == self.rank() { self.widened_on_cpu(softmax) } else { self.widened(softmax) }
-    }
-
-    /// Normalizes the last axis. `weight` and `bias` are vectors of its length, in this array's type.
-    pub fn layer_norm(&self, weight: Option<&Self>, bias: Option<&Self>, epsilon: f32) -> Result<Self> {
-        if self.is_empty() {
-            return Ok(self.clone());
-        }
-        let (weight, bias) = (Self::raw_or_unset(weight), Self::raw_or_unset(bias));
-        self.by_rows(|x| build!([x] mlx_fast_layer_norm(x.raw(), weight, bias, epsilon)))
-    }
-
-    /// As `layer_norm`, without subtracting the mean.
-    pub fn rms_norm(&self, weight: Option<&Self>, epsilon: f32) -> Result<Self> {
-        if self.is_empty() {
-            return Ok(self.clone());
-        }
-        let weight = Self::raw_or_unset(weight);
-        self.by_rows(|x| build!([x] mlx_fast_rms_norm(x.raw(), weight, epsilon)))
     }
 
     fn widened_on_cpu(&self, work: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {

@@ -27,18 +27,11 @@ pub fn attend([q, k, v]: [&Array; 3], scale: f64, mask: &Mask, sinks: Option<&Ar
     if q.shape()[2] != k.shape()[2] {
         whole.move_causality_into_bias()?;
     }
-    let (result, composes) = (q.attend(k, v, scale, mask, None)?, gradient::composes_attention());
-    result.clone().with_gradient(&[q, k, v], move |slope| {
-        let by = AttentionGradient {
-            query: whole.queries.clone(),
-            key: whole.keys.clone(),
-            value: whole.values.clone(),
-            result: result.clone(),
-            slope: slope.clone(),
-            mask: whole.bias.clone(),
-            scale,
-            causal: whole.causal,
-        };
+    let (Attention { bias, causal, .. }, composes) = (whole, gradient::composes_attention());
+    q.attend(k, v, scale, mask, None)?.with_gradient(&[q, k, v], move |heads, result, slope| {
+        let [query, key, value, result, slope] =
+            [&heads[0], &heads[1], &heads[2], result, slope].map(Array::clone);
+        let by = AttentionGradient { query, key, value, result, slope, mask: bias.clone(), scale, causal };
         if composes { by.compose() } else { by.compute() }.map(Vec::from)
     })
 }
