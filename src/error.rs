@@ -16,7 +16,7 @@ pub enum Error {
     /// Not for users: the run is repeated with its provisional steps in float32.
     #[error("a float16 value overflowed")]
     Overflow,
-    /// Not for users: a survey has seen enough of a loop.
+    /// Not for users: a survey has seen enough of a loop, or of a model.
     #[error("the survey has ended")]
     Surveyed,
     /// In the CPU provider's words, which callers look for.

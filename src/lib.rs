@@ -23,6 +23,7 @@ mod options;
 mod ort;
 mod partition;
 mod plan;
+mod ranks;
 mod replay;
 mod report;
 mod requests;

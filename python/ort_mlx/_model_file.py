@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from ._runtime import StrPath
 
 if TYPE_CHECKING:
     import onnx
+
+_SAMPLE = 4096
 
 
 class Declared(NamedTuple):
@@ -87,15 +90,19 @@ class ModelFile:
     folder: Path | None
 
     @classmethod
-    def read(cls, model: "StrPath | bytes | onnx.ModelProto") -> Self:
+    def read(cls, model: "StrPath | bytes | onnx.ModelProto", in_place: bool = False) -> Self:
+        """With `in_place`, the large weights in the file itself are not read either."""
         import onnx
+
+        from ._in_place import read_in_place
 
         if isinstance(model, bytes | onnx.ModelProto):
             return cls(
                 onnx.load_from_string(model) if isinstance(model, bytes) else copy.deepcopy(model), None
             )
         path = Path(model)
-        file = cls(onnx.load(path, "protobuf", load_external_data=False), folder := path.parent.resolve())
+        proto = read_in_place(path) if in_place else onnx.load(path, "protobuf", load_external_data=False)
+        file = cls(proto, folder := path.parent.resolve())
         # The Hub's cache has links to files with other names, which neither onnx nor ONNX Runtime would follow.
         targets = {it.value: (path.parent / it.value).resolve() for it in file._locations()}
         if not all(it.is_relative_to(folder) for it in targets.values()):
@@ -127,6 +134,21 @@ class ModelFile:
         digest = hashlib.sha256(" ".join(it.op_type for it in self.proto.graph.node).encode())
         for tensor in (it for graph in graphs(self.proto.graph) for it in graph.initializer):
             digest.update(self.array(tensor).tobytes())
+        return digest.hexdigest()
+
+    def sampled_digest(self) -> str:
+        """Of its graph, and of the start, the middle and the end of each external weight."""
+        digest = hashlib.sha256(b"".join(it.SerializeToString() for it in self.proto.graph.node))
+        for tensor in self.proto.graph.initializer:
+            place = {it.key: it.value for it in tensor.external_data}
+            if not (place and self.folder):
+                digest.update(tensor.SerializeToString())
+                continue
+            with (path := self.folder / place["location"]).open("rb", buffering=0) as file:
+                start = int(place.get("offset", 0))
+                length = int(place.get("length", path.stat().st_size - start))
+                for at in 0, length // 2, max(length - _SAMPLE, 0):
+                    digest.update(os.pread(file.fileno(), min(_SAMPLE, length - at), start + at))
         return digest.hexdigest()
 
     def with_weights(self) -> "onnx.ModelProto":

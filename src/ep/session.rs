@@ -15,6 +15,7 @@ use crate::options::Options;
 use crate::ort::{Api, ContextNode, GraphCopy, GraphRef, NodeRef, Version};
 use crate::partition::Partitioner;
 use crate::plan::Plan;
+use crate::ranks::OwnWeights;
 use crate::requests::loading;
 use crate::small::{self, SmallCalls};
 use crate::tensors::Boundary;
@@ -163,6 +164,9 @@ impl Session {
             false => None,
         };
         let (Source { mut graph, weights, .. }, mut fusions) = (source, fuse::Report::default());
+        let parts = model.as_mut().map(|it| it.take_share(&mut graph)).transpose()?.flatten();
+        let own = parts.map(|parts| OwnWeights { parts, source: weights });
+        let weights = own.as_ref().map_or(weights, |it| it);
         timeline::timed("fuse", || fuse::optimize(&mut graph, weights, &self.options, &mut fusions))?;
         if !fusions.applied.is_empty() {
             let counts: Vec<_> =

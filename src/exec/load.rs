@@ -33,7 +33,7 @@ pub(super) struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(settings: &'a Settings, weights: &'a dyn WeightSource) -> Result<Self> {
-        let sizes = (0..weights.count()).map(|id| Ok(weights.weight(id)?.bytes().len()));
+        let sizes = (0..weights.count()).map(|id| weights.byte_size(id));
         let stored_bytes = sizes.sum::<Result<_>>()?;
         Ok(Self { settings, weights, shared: Shared::default(), constants: Vec::new(), stored_bytes })
     }

@@ -118,7 +118,7 @@ impl<'a> Rewrite<'a> {
 
 impl Node {
     /// A node without outputs, in the newest form of its op that we support.
-    pub(super) fn new(
+    pub fn new(
         name: &str,
         domain: Domain,
         op: &str,

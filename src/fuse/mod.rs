@@ -20,6 +20,7 @@ mod weights;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
+pub use cleanup::remove_unused;
 pub use logit_rows::add_logit_rows;
 
 use crate::error::Result;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::Report;
 use crate::error::Result;
-use crate::ir::{Constant, DType, Domain, Graph, Node, Tensor, TensorView, ValueId, WeightSource};
+use crate::ir::{Constant, DType, Domain, Graph, Node, Tensor, TensorView, ValueId, WeightId, WeightSource};
 
 pub fn share(graph: &mut Graph, weights: &dyn WeightSource, report: &mut Report) -> Result<()> {
     let consumers = graph.consumers();
@@ -14,7 +14,7 @@ pub fn share(graph: &mut Graph, weights: &dyn WeightSource, report: &mut Report)
     // A table keeps its layout, which suits both looking rows up and multiplying.
     candidates.sort_by_key(|&value| !consumers[value].iter().any(|&reader| graph.nodes[reader].is("Gather")));
 
-    let mut originals: HashMap<_, Vec<(ValueId, TensorView)>> = HashMap::new();
+    let mut originals: HashMap<_, Vec<(ValueId, WeightId)>> = HashMap::new();
     let mut views = Vec::new();
     for value in candidates {
         let info = &graph.values[value];
@@ -28,13 +28,17 @@ pub fn share(graph: &mut Graph, weights: &dyn WeightSource, report: &mut Report)
         let ends = [0, tensor.size() as usize - 1]
             .map(|index| tensor.bytes()[index * dtype.size()..][..dtype.size()].to_vec());
         let alike = originals.entry((dtype, tensor.size(), ends)).or_default();
-        let view = if let Some(&(original, _)) = alike.iter().find(|it| it.1.bytes() == tensor.bytes()) {
+        // They are read again, since a source may make a copy of each.
+        let find = |is_twin: &dyn Fn(&TensorView) -> bool| {
+            alike.iter().find(|it| weights.weight(it.1).is_ok_and(|it| is_twin(&it))).map(|it| it.0)
+        };
+        let view = if let Some(original) = find(&|it| it.bytes() == tensor.bytes()) {
             let dims = graph.add_constant(Tensor::vector(DType::I64, tensor.shape().iter().copied()));
             Node::new(&name, Domain::Onnx, "Reshape", &[Some(original), Some(dims)], &[])
-        } else if let Some(&(original, _)) = alike.iter().find(|it| are_transposes(&it.1, &tensor)) {
+        } else if let Some(original) = find(&|it| are_transposes(it, &tensor)) {
             Node::new(&name, Domain::Onnx, "Transpose", &[Some(original)], &[])
         } else {
-            alike.push((value, tensor));
+            alike.push((value, id));
             continue;
         };
         graph.values[value].constant = None;

@@ -11,8 +11,9 @@ use super::running::{Built, Ended, Failure, Running};
 use super::sampling::{self, Choice, Token};
 use super::states::{StateLayout, States};
 use crate::error::Result;
-use crate::exec::{Call, Ending, Precautions};
+use crate::exec::{Call, Ending, Pending, Precautions};
 use crate::ir::{DType, Tensor};
+use crate::lowering::Value;
 use crate::memory::{Cache, lock};
 use crate::mlx::{self, Array, Device};
 use crate::report;
@@ -27,26 +28,26 @@ pub struct Decoder {
 
 #[derive(Deserialize)]
 pub struct Step {
-    inputs: Inputs,
-    extent: Extent,
+    pub(super) inputs: Inputs,
+    pub(super) extent: Extent,
     /// For each sequence, one for each of its last tokens that gets a successor.
-    choices: Vec<Choice>,
-    precautions: Precautions,
+    pub(super) choices: Vec<Choice>,
+    pub(super) precautions: Precautions,
 }
 
 /// After a failure the batch is of no more use.
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Outcome {
     /// Of the step that was running, if that went well.
-    tokens: Option<Vec<Token>>,
-    failure: Option<String>,
+    pub(super) tokens: Option<Vec<Token>>,
+    pub(super) failure: Option<String>,
     /// With these, computing the sequences again would get round the failure.
-    remedy: Option<Precautions>,
+    pub(super) remedy: Option<Precautions>,
 }
 
 pub struct Batch {
-    decoder: Arc<Decoder>,
-    device: Device,
+    pub(super) decoder: Arc<Decoder>,
+    pub(super) device: Device,
     state: Mutex<State>,
     bytes: AtomicUsize,
 }
@@ -69,7 +70,7 @@ impl State {
 }
 
 impl Outcome {
-    fn fail(&mut self, (error, remedy): Failure) {
+    pub(super) fn fail(&mut self, (error, remedy): Failure) {
         (self.failure, self.remedy) = (Some(error.to_string()), remedy);
         // The process may be about to exit, which must not happen under a running kernel.
         drop(mlx::wait_for_device());
@@ -156,8 +157,32 @@ impl Batch {
         !state.arrays().is_empty()
     }
 
-    /// Keeps the caches and chooses the tokens. The other outputs go, so that nothing else holds a cache.
+    /// Chooses the tokens. The other outputs go, so that nothing else holds a cache.
     fn build(&self, call: &Call, state: &mut State, step: &Step, data: &[u8]) -> Result<Built> {
+        // A cache that the call's inputs still hold would be copied, and a first step has none.
+        let ending = if step.extent.longest() == 0 { Ending::Begun } else { Ending::Lazy };
+        let (outputs, mut pending) = self.call(call, state, step, data, ending)?;
+        let unlisted = state.running.as_ref().map(|it| &it.chosen().tokens);
+        let chosen = sampling::choose(&outputs[0].to_array()?, &step.choices, unlisted, &mut pending)?;
+        let (caches, used_tapes) = (state.caches.growing(&self.decoder.caches), call.used_tapes());
+        Ok(Built { chosen, pending, caches, precautions: step.precautions, used_tapes })
+    }
+
+    /// As `call`, for a step that no other overlaps.
+    pub(super) fn call_alone(&self, call: &Call, step: &Step, data: &[u8]) -> Result<(Vec<Value>, Pending)> {
+        let state = &mut *lock(&self.state);
+        self.call(call, state, step, data, Ending::Lazy).inspect(|_| self.note_size(state))
+    }
+
+    /// Keeps the caches, and returns all outputs.
+    fn call(
+        &self,
+        call: &Call,
+        state: &mut State,
+        step: &Step,
+        data: &[u8],
+        ending: Ending,
+    ) -> Result<(Vec<Value>, Pending)> {
         let Decoder { model, caches: layouts, states } = &*self.decoder;
         let chosen = state.running.as_ref().map(Running::chosen);
         let given = Given {
@@ -179,8 +204,6 @@ impl Batch {
         };
         let mut inputs = (0..model.inputs.len()).map(value).collect::<Result<Vec<_>>>()?;
         inputs.extend(model.takes_rows.then(|| Tensor::vector(DType::I64, [-step.wanted_rows()]).into()));
-        // A cache that the call's inputs still hold would be copied, and a first step has none.
-        let ending = if step.extent.longest() == 0 { Ending::Begun } else { Ending::Lazy };
         let (outputs, mut pending) = call.make(inputs, &given, ending)?;
         for layout in layouts {
             state.caches.keep(
@@ -195,10 +218,7 @@ impl Batch {
             state.recurrent.keep(layout, step.extent.held.len(), present, name)?;
         }
         state.arrays().iter().for_each(|buffer| pending.compute(buffer));
-        let unlisted = chosen.map(|it| &it.tokens);
-        let chosen = sampling::choose(&outputs[0].to_array()?, &step.choices, unlisted, &mut pending)?;
-        let (caches, used_tapes) = (state.caches.growing(layouts), call.used_tapes());
-        Ok(Built { chosen, pending, caches, precautions: step.precautions, used_tapes })
+        Ok((outputs, pending))
     }
 
     fn note_size(&self, state: &State) {

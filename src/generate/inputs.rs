@@ -9,7 +9,7 @@ use super::caches::Caches;
 use super::sampling::Chosen;
 use crate::error::{Error, Result, ensure};
 use crate::exec::Feed;
-use crate::ir::DType;
+use crate::ir::{DType, Tensor};
 use crate::lowering::{Bounds, CallerCache, CallerCaches, Growth, Value};
 use crate::mlx::Array;
 use crate::requests::{Sent, objects};
@@ -21,6 +21,9 @@ pub enum Input {
     Held(#[serde(deserialize_with = "objects::array")] Array),
     /// The tokens of the step that still runs, in this type.
     Chosen(#[serde(deserialize_with = "objects::dtype")] DType),
+    /// From the rank before.
+    #[serde(skip)]
+    Received(Tensor),
 }
 
 pub type Inputs = HashMap<String, Input>;
@@ -30,6 +33,7 @@ impl Input {
     pub fn value(&self, data: &[u8], chosen: Option<&Chosen>) -> Result<Value> {
         match (self, chosen) {
             (Self::Tensor(sent), _) => sent.read(data).map(Value::from),
+            (Self::Received(tensor), _) => Ok(tensor.clone().into()),
             (Self::Held(array), _) => Ok(array.clone().into()),
             (&Self::Chosen(dtype), Some(chosen)) => chosen.tokens.cast(dtype).map(Value::from),
             (Self::Chosen(_), None) => Err(Error::Internal("no step is running".into())),

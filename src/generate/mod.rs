@@ -8,6 +8,7 @@ mod inputs;
 mod running;
 mod sampling;
 mod states;
+mod together;
 
 use std::sync::Arc;
 
@@ -49,6 +50,10 @@ pub enum Request {
         batch: Named<Batch>,
         step: Step,
     },
+    StepTogether {
+        batch: Named<Batch>,
+        step: Step,
+    },
     Finish {
         batch: Named<Batch>,
     },
@@ -86,6 +91,7 @@ pub fn serve(request: Request, data: &[u8]) -> Result<serde_json::Value> {
             json!(objects::add(Batch::new(decoder.0, &sources)?))
         }
         Request::Advance { batch, step } => json!(batch.0.advance(&step, data)?),
+        Request::StepTogether { batch, step } => json!(batch.0.step_together(step, data)?),
         Request::Finish { batch } => json!(batch.0.finish()?),
         Request::SetSpare { batch, is_spare } => json!(batch.0.set_spare(is_spare)),
         Request::Choose { logits, choices, device } => {

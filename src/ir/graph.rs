@@ -1,5 +1,6 @@
 //! Graphs, nodes and values. Their serialized form is stored by users, in `context/format.rs`.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,13 @@ pub type WeightId = usize;
 pub trait WeightSource {
     fn count(&self) -> usize;
     fn weight(&self, id: WeightId) -> Result<TensorView<'_>>;
+    fn byte_size(&self, id: WeightId) -> Result<usize> {
+        Ok(self.weight(id)?.bytes().len())
+    }
+    /// The file and the offset, for one that lies outside the model.
+    fn place_on_disk(&self, _: WeightId) -> Result<Option<(PathBuf, u64)>> {
+        Ok(None)
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ mod compile;
 mod custom;
 mod device;
 pub mod gradient;
+mod group;
 pub mod guard;
 #[cfg(debug_assertions)]
 mod host_run;
@@ -38,6 +39,7 @@ pub use array::{Array, WeakArray, evaluate, start};
 pub use compile::Formula;
 pub use custom::{Kernel, Launch, Setting, THREADS, acts_as_gpu};
 pub use device::{Device, has_gpu, has_own_memory, open, recommended_memory};
+pub use group::Group;
 pub use lending::{Lender, Loan};
 pub use memory::{
     Layout, active_memory, limit_spare_memory, limit_wired_memory, release_spare_memory, spare_memory,

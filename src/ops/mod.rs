@@ -43,6 +43,7 @@ mod sample;
 mod scan;
 mod scatter;
 mod sequence;
+mod shares;
 mod signal;
 mod softmax;
 mod stateful;
@@ -97,6 +98,7 @@ const FAMILIES: &[&[Op]] = &[
     scan::OPS,
     scatter::OPS,
     sequence::OPS,
+    shares::OPS,
     signal::OPS,
     softmax::OPS,
     stateful::OPS,

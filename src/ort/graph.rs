@@ -44,6 +44,8 @@ pub struct GraphCopy<'a> {
 pub struct Weights<'a> {
     api: Api,
     infos: Vec<*const sys::OrtValueInfo>,
+    /// External weights lie beside it.
+    model: Option<PathBuf>,
     lifetime: PhantomData<&'a ()>,
 }
 
@@ -117,7 +119,7 @@ impl<'a> GraphRef<'a> {
     }
 
     pub fn copy(self) -> Result<GraphCopy<'a>> {
-        let mut weights = Weights::new(self.api);
+        let mut weights = Weights { model: self.model_path()?, ..Weights::new(self.api) };
         let mut scope = Scope::new(self.api, &mut weights, 0);
         let nodes = scope.read_graph(self, &[])?;
         let Scope { graph, names, .. } = scope;
@@ -187,7 +189,7 @@ impl GraphCopy<'_> {
 
 impl Weights<'_> {
     fn new(api: Api) -> Self {
-        Self { api, infos: Vec::new(), lifetime: PhantomData }
+        Self { api, infos: Vec::new(), model: None, lifetime: PhantomData }
     }
 }
 
@@ -199,6 +201,24 @@ impl WeightSource for Weights<'_> {
     fn weight(&self, id: WeightId) -> Result<TensorView<'_>> {
         // SAFETY: the graph, which owns its initializers, outlives `self`.
         unsafe { value::view(self.api, get!(self.api, ValueInfo_GetInitializerValue(self.infos[id]))?) }
+    }
+
+    fn place_on_disk(&self, id: WeightId) -> Result<Option<(PathBuf, u64)>> {
+        let core = self.api.core;
+        // SAFETY: the graph outlives `self`. The description is null or ours, and is released after it was read.
+        unsafe {
+            let info: *mut sys::OrtExternalInitializerInfo =
+                get!(self.api, ValueInfo_GetExternalInitializerInfo(self.infos[id]))?;
+            let getters =
+                core.ExternalInitializerInfo_GetFilePath.zip(core.ExternalInitializerInfo_GetFileOffset);
+            let place = getters
+                .filter(|_| !info.is_null())
+                .map(|(name, offset)| (text(name(info)), offset(info) as u64));
+            core.ReleaseExternalInitializerInfo.inspect(|release| release(info));
+            Ok(place
+                .zip(self.model.as_ref())
+                .map(|((name, offset), model)| (model.with_file_name(name), offset)))
+        }
     }
 }
 

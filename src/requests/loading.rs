@@ -6,9 +6,10 @@ use std::sync::{Arc, Weak};
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Decline, Error, Result};
+use crate::error::{Decline, Error, Result, bail};
 use crate::exec::Partition;
 use crate::ir::{DType, Graph, ValueId};
+use crate::ranks::{Parts, Place, Share, Split};
 use crate::{fuse, gradient};
 
 /// What will be asked of the session that this thread creates next.
@@ -24,6 +25,10 @@ pub struct Wanted {
     sources: Vec<String>,
     /// For a model whose output layer is to be called by itself: that layer's input and output.
     head: Option<(String, String)>,
+    split: Option<Split>,
+    /// Loading ends once every rank's share is known.
+    #[serde(default)]
+    only_plans: bool,
 }
 
 /// What decides how the model can be driven.
@@ -36,6 +41,8 @@ pub struct Traits {
     counts_rows: bool,
     /// By the names of a graph's outputs.
     declined: BTreeMap<String, Vec<String>>,
+    /// This rank's, or those of all if they are only planned.
+    shares: Vec<Share>,
 }
 
 /// A partition that only we call, so that it need not compute outputs that nobody wants.
@@ -51,6 +58,8 @@ pub struct Model {
     pub head_inputs: Option<Vec<String>>,
     /// Where that part begins.
     rows: Option<ValueId>,
+    /// If it is split among ranks.
+    pub share: Option<Share>,
 }
 
 struct Loading {
@@ -120,11 +129,44 @@ pub fn adapt(graph: &mut Graph) -> Result<Option<Model>> {
         if !wanted.sources.is_empty() && traits.declined.values().all(Vec::is_empty) {
             gradient::check(graph, &wanted.sources, rows.as_slice())?;
         }
-        Ok(Some(Model { partition: Weak::new(), inputs, outputs, takes_rows, head_inputs: None, rows }))
+        Ok(Some(Model {
+            partition: Weak::new(),
+            inputs,
+            outputs,
+            takes_rows,
+            head_inputs: None,
+            rows,
+            share: None,
+        }))
     })
 }
 
 impl Model {
+    /// Cuts it down to this rank's share, if it is to be split. Returns which weights that needs.
+    pub fn take_share(&mut self, graph: &mut Graph) -> Result<Option<Parts>> {
+        LOADING.with_borrow_mut(|loading| {
+            let Some(Loading { wanted: Wanted { split: Some(split), only_plans, .. }, traits, .. }) = loading
+            else {
+                return Ok(None);
+            };
+            if let Some(line) = traits.declined.values().flatten().next() {
+                bail!("a model that is split needs every node on MLX, which declines {line}");
+            }
+            fuse::remove_unused(graph);
+            if *only_plans {
+                let plan = |rank| Ok(split.apply(&mut graph.clone(), Place { rank, ..split.place })?.0);
+                traits.shares = (0..split.place.ranks).map(plan).collect::<Result<_>>()?;
+                return Err(Error::Surveyed);
+            }
+            let (share, parts) = split.apply(graph, split.place)?;
+            let names = |ids: &[ValueId]| ids.iter().map(|&it| graph.values[it].name.clone()).collect();
+            self.inputs = names(&graph.inputs[..graph.inputs.len() - usize::from(self.takes_rows)]);
+            (self.outputs, self.share, traits.shares) =
+                (names(&graph.outputs), Some(share.clone()), vec![share]);
+            Ok(Some(parts))
+        })
+    }
+
     /// After the fusions, which find its tied weights.
     pub fn split_off_head(&mut self, graph: &mut Graph) -> Option<Graph> {
         let head = gradient::split_off(graph, self.rows?);

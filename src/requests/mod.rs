@@ -2,6 +2,7 @@
 
 pub mod loading;
 pub mod objects;
+pub mod pulse;
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::generate;
 use crate::gradient::{AdamW, Differentiate};
 use crate::ir::{DType, Tensor};
-use crate::mlx::{self, Array, Device};
+use crate::mlx::{self, Array, Device, Group};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,6 +36,13 @@ enum Request {
     },
     Release {
         id: u64,
+    },
+    /// Returns each rank's text, in order.
+    Gather {
+        text: String,
+    },
+    Pulse {
+        descriptor: i32,
     },
     Generate(generate::Request),
     Differentiate(Differentiate),
@@ -86,6 +94,16 @@ pub fn serve(request: &[u8], data: &[u8]) -> Result<serde_json::Value> {
             json!(hold([mlx::run(device(&model)?, add)?])[0])
         }
         Request::Release { id } => json!(objects::remove(id)),
+        Request::Gather { text } => json!(mlx::run(Device::Cpu, || {
+            let group = Group::join()?;
+            let texts: Vec<_> = group
+                .gather(text.as_bytes())?
+                .iter()
+                .map(|it| String::from_utf8_lossy(it).into_owned())
+                .collect();
+            Ok(json!({ "rank": group.rank, "texts": texts }))
+        })?),
+        Request::Pulse { descriptor } => json!(pulse::start(descriptor)?),
         Request::Generate(request) => generate::serve(request, data)?,
         Request::Differentiate(request) => json!(hold(request.compute(data)?)),
         Request::Adamw(request) => {

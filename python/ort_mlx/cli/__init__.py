@@ -3,19 +3,16 @@
 import argparse
 import json
 import os
-import re
 import sys
+from collections.abc import Callable
 
 import onnxruntime as ort
 
 from . import bench, bundle, chat, check, diff, doctor, embed, execute, finetune, generate, serve, transcribe
-from .result import printable
+from .ranks import hosts, supervisor
+from .result import message_of
 
 _ERRORS_ONLY_BY_EXCEPTION = 4
-# ONNX Runtime's code, and the source line and signature that it puts before some messages.
-_NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? "
-)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,9 +47,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> int:
-    args = _parser().parse_args()
+def _complain(message: str) -> None:
+    print(f"ort-mlx: {message}", file=sys.stderr)
+
+
+def main(
+    arguments: list[str] | None = None,
+    complain: Callable[[str], object] = _complain,
+    load_split: object = None,
+) -> int:
+    """The first of several ranks passes all three."""
+    args = _parser().parse_args(arguments)
     try:
+        if load_split:
+            args.load_split = load_split
+        elif "load_split" in args and (args.hostfile or args.ranks is not None):
+            job = hosts.from_hostfile(args.hostfile) if args.hostfile else hosts.on_this_machine(args.ranks)
+            if job.hosts[1:]:
+                return supervisor.supervise(job, sys.argv[1:])
         if args.run is not execute.run:
             return _run(args)
         execute.prepare(args)
@@ -63,17 +75,20 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:  # noqa: BLE001
-        message = printable(" ".join(_NOISE.sub("", str(error)).split())) or type(error).__name__
-        print(message if message.startswith("ort-mlx: ") else f"ort-mlx: {message}", file=sys.stderr)
+        complain(message_of(error))
         return 2
     execute.run(args)
     return 0
 
 
-def _run(args: argparse.Namespace) -> int:
+def quieten() -> None:
     ort.set_default_logger_severity(_ERRORS_ONLY_BY_EXCEPTION)
     # Else transformers says that PyTorch is missing, which we do not need.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def _run(args: argparse.Namespace) -> int:
+    quieten()
     if (result := args.run(args)) is None:
         return 0
     print(json.dumps(result.data, indent=1) if args.json else result.text)

@@ -5,8 +5,9 @@ import collections
 from pathlib import Path
 
 from .._library import get_device
-from . import model, picture, report
+from . import model, picture, ranks, report
 from .inputs import make_feed
+from .ranks import plan
 from .result import Result, printable
 
 _EXAMPLES = 3
@@ -15,9 +16,13 @@ _EXAMPLES = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_model_arguments(parser)
     parser.add_argument("--html", metavar="FILE", help="also write a picture of the graph by placement")
+    parser.add_argument("--ranks", type=int, metavar="N", help="show how a language model would be split")
+    ranks.add_split(parser)
 
 
 def run(args: argparse.Namespace) -> Result:
+    if args.ranks is not None:
+        return plan.run(args)
     options = dict(args.option)
     with report.collecting() as events:
         session = model.on_mlx(path := model.find(args.model), options)

@@ -8,12 +8,13 @@ from typing import Any
 
 from .._library import get_device
 from ..generation import Model, generate
-from . import sources
+from . import ranks, sources
 from .result import for_terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     sources.add_arguments(parser)
+    ranks.add_arguments(parser)
     add = parser.add_argument
     add("--system-prompt", metavar="TEXT")
     add(
@@ -40,7 +41,7 @@ def opening(args: argparse.Namespace) -> list[dict[str, str]]:
 
 def load(args: argparse.Namespace) -> tuple[Model, Callable[[Any], str]]:
     """The model, and a function that prints and returns its reply to a prompt."""
-    model = sources.locate(args.model, "text").for_generating(args)
+    model = sources.language_model(args.model, sources.locate(args.model, "text"), args)
     settings = {key: getattr(args, key) for key in ("top_p", "top_k", "min_p", "repetition_penalty", "seed")}
     settings |= {"temperature": args.temp, "max_tokens": None if args.max_tokens == -1 else args.max_tokens}
     if args.draft_model:

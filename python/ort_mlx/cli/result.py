@@ -6,6 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+# ONNX Runtime's code, and the source line and signature that it puts before some messages.
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? "
+)
+
 
 @dataclass
 class Result:
@@ -25,6 +30,14 @@ def progress(label: str, total: int | None = None) -> Any:
 def printable(name: str) -> str:
     """A model's names must not steer the terminal."""
     return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in name)
+
+
+def message_of(error: Exception) -> str:
+    """In one line."""
+    return (
+        printable(" ".join(_NOISE.sub("", str(error)).split())).removeprefix("ort-mlx: ")
+        or type(error).__name__
+    )
 
 
 def for_terminal(text: str) -> str:

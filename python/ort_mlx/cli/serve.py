@@ -9,7 +9,7 @@ import sys
 from .._embedding import Embedder
 from .._imports import require
 from ..generation import Model
-from . import sources
+from . import ranks, sources
 from .result import printable
 
 _KEY = "ORT_MLX_API_KEY"
@@ -18,6 +18,7 @@ _SECONDS_TO_FINISH = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sources.add_arguments(parser, "+")
+    ranks.add_arguments(parser)
     parser.add_argument(
         "--host", default="127.0.0.1", help="the address to listen on; by default this machine alone"
     )
@@ -30,13 +31,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _load(name: str, args: argparse.Namespace) -> Model | Embedder:
-    source = sources.locate(name)
-    return (
-        source.for_embedding(args)
-        if source.kind == "embedding"
-        else source.for_generating(args, args.max_batch)
-    )
+def _load(args: argparse.Namespace) -> dict[str, Model | Embedder]:
+    """Only the first language model is split among ranks."""
+    found = {it: sources.locate(it) for it in args.model}
+    first = next((name for name, it in found.items() if it.kind == "text"), None)
+    if args.load_split and not first:
+        raise ValueError("there is no language model, expected one to split among the ranks")
+
+    def load(name: str, source: sources.Source) -> Model | Embedder:
+        if name == first:
+            return sources.language_model(name, source, args, args.max_batch)
+        return (
+            source.for_embedding(args)
+            if source.kind == "embedding"
+            else source.for_generating(args, args.max_batch)
+        )
+
+    return {name: load(name, it) for name, it in found.items()}
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -54,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
     uvicorn, application = require("uvicorn", "serve"), require("ort_mlx.server", "serve").application
     # Before loading, which may take minutes.
     with _listen(args.host, args.port) as listener:
-        (host, port), models = listener.getsockname()[:2], {it: _load(it, args) for it in args.model}
+        (host, port), models = listener.getsockname()[:2], _load(args)
         is_local = ipaddress.ip_address(host).is_loopback
         host = f"[{host}]" if ":" in host else host
         app = application(models, args.api_key, ["localhost", host] if is_local else None, args.max_batch)

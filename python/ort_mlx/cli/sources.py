@@ -23,13 +23,24 @@ class Source(NamedTuple):
     file: str | None
     kind: Kind
 
-    def for_generating(self, args: argparse.Namespace, max_batch: int = 1) -> Model:
+    def for_generating(self, args: argparse.Namespace, max_batch: int = 1, split: str | None = None) -> Model:
+        options = dict(args.option)
         return load_model(
-            self.folder, model.settings(), file=self.file, max_batch=max_batch, **dict(args.option)
+            self.folder, model.settings(), file=self.file, max_batch=max_batch, split=split, **options
         )
 
     def for_embedding(self, args: argparse.Namespace) -> Embedder:
         return Embedder(self.folder, self.file, model.settings(), **dict(args.option))
+
+
+def language_model(name: str, source: Source, args: argparse.Namespace, max_batch: int = 1) -> Model:
+    """Among the ranks, if there are any."""
+    loaded: Model = (
+        args.load_split(name, source, args, max_batch)
+        if args.load_split
+        else source.for_generating(args, max_batch)
+    )
+    return loaded
 
 
 def add_arguments(parser: argparse.ArgumentParser, count: str | None = None) -> None:

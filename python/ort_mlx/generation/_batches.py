@@ -1,14 +1,18 @@
 """The caches of sequences that are decoded together: on the device, or in NumPy for `Run`."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from .._native import TYPE_CODES, Handle, generating
 from ._decoder import Decoder
 from ._graph import Feed, sent
+from ._ranks import together
 
+T = TypeVar("T")
 Choice = dict[str, Any]
 # A token, and its logits if they were asked for.
 Chosen = tuple[int, list[float | None] | None]
@@ -38,6 +42,9 @@ class Outcome(NamedTuple):
 
 
 class Batch(Protocol):
+    # A step can be started on the tokens that the one before it is still choosing.
+    overlaps: bool
+
     def advance(self, step: Step) -> Outcome:
         """Starts a step, and tells how the one before it ended."""
 
@@ -48,17 +55,29 @@ class Batch(Protocol):
         """A spare batch loses its caches when memory is short. Returns whether it still has them."""
 
 
-def new_batch(decoder: Decoder) -> Batch:
-    return DeviceBatch(decoder) if decoder.handle else HostBatch(decoder)
+# Each with the rows of a sequence that a new batch takes from it.
+Sources = Sequence[tuple[Batch, dict[str, int]]]
+
+
+def new_batch(decoder: Decoder, sources: Sources = ()) -> Batch:
+    """Only a decoder on the device takes sources."""
+    if decoder.is_split:
+        return SplitBatch(decoder, sources)
+    return DeviceBatch(decoder, sources) if decoder.handle else HostBatch(decoder)
 
 
 class DeviceBatch:
-    def __init__(self, decoder: Decoder, sources: Sequence[tuple[Batch, dict[str, int]]] = ()) -> None:
+    overlaps = True
+
+    def __init__(self, decoder: Decoder, sources: Sources) -> None:
         moves = [(batch.handle, rows) for batch, rows in sources if isinstance(batch, DeviceBatch)]
         self.decoder = decoder
         self.handle: Handle = Handle(generating("batch", decoder=decoder.handle, sources=moves))
 
     def advance(self, step: Step) -> Outcome:
+        return self._take("advance", step)
+
+    def _take(self, how: str, step: Step) -> Outcome:
         decoder = self.decoder
         inputs = sent(decoder.feed(step.held, step.added, step.tokens, step.fixed))
         if step.tokens is None:
@@ -71,7 +90,7 @@ class DeviceBatch:
             "choices": step.choices,
             "precautions": step.precautions,
         }
-        return Outcome(**generating("advance", batch=self.handle, step=described))
+        return Outcome(**generating(how, batch=self.handle, step=described))
 
     def finish(self) -> Outcome:
         return Outcome(**generating("finish", batch=self.handle))
@@ -80,8 +99,41 @@ class DeviceBatch:
         return bool(generating("set_spare", batch=self.handle, is_spare=is_spare))
 
 
+class SplitBatch(DeviceBatch):
+    """Every rank has one, with its share of the caches."""
+
+    overlaps, _numbers = False, itertools.count()
+
+    def __init__(self, decoder: Decoder, sources: Sources) -> None:
+        self.decoder, self._outcome = decoder, Outcome()
+        self.number: int = next(self._numbers)
+        if decoder.followers:
+            weakref.finalize(self, decoder.followers.released.append, self.number)
+        moves = [(batch.number, rows) for batch, rows in sources if isinstance(batch, SplitBatch)]
+        self._on_all_ranks(
+            "begin", moves, lambda: together(lambda: DeviceBatch.__init__(self, decoder, sources))
+        )
+
+    def _on_all_ranks(self, kind: str, details: object, work: Callable[[], T]) -> T:
+        followers = self.decoder.followers
+        return followers.do((self.number, kind, details), work) if followers else work()
+
+    def advance(self, step: Step) -> Outcome:
+        self._outcome = self._on_all_ranks("advance", step, lambda: self._take("step_together", step))
+        return Outcome()
+
+    def finish(self) -> Outcome:
+        return self._outcome
+
+    def set_spare(self, is_spare: bool) -> bool:
+        """It stays, since one rank's memory must not decide what the others keep."""
+        return True
+
+
 class HostBatch:
     """Of one sequence."""
+
+    overlaps = False
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.tokens = decoder, list[Chosen]()

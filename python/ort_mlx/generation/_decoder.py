@@ -7,7 +7,9 @@ import numpy as np
 
 from .._native import TYPE_CODES, Handle, Tensor, generating
 from ._folder import Folder, renamed
+from ._followers import Followers
 from ._graph import Feed, Graph
+from ._ranks import gather
 
 # What optimum calls the inputs that only some of its exports have.
 HAS_PAST, CACHE_POSITIONS = "use_cache_branch", "cache_position"
@@ -62,11 +64,20 @@ class Decoder:
         self.can_rewind = self.takes_any_step and not self.states
         self.prefill_piece = prefill_piece if self.takes_any_step else None
         self.handle, self.can_batch = None, False
+        self.is_split = graph.own_caches is not None
+        # The ranks that do as this one says, unless each runs the same program.
+        self.followers: Followers | None = None
+        if (own := graph.own_caches) is not None:
+            self.caches = [
+                it._replace(heads=it.heads // own[it.past]) for it in self.caches if it.past in own
+            ]
+            self.states = [it for it in self.states if it.past in own]
         if graph.partition:
             caches, states = [it.described() for it in self.caches], [it.described() for it in self.states]
             made = generating("decoder", model=graph.partition, caches=caches, states=states)
             self.handle = Handle(made["id"])
-            places_rows = made["are_paired"] if graph.counts_rows else self.names.positions in graph.inputs
+            are_paired = all(gather(made["are_paired"])[1]) if self.is_split else made["are_paired"]
+            places_rows = are_paired if graph.counts_rows else self.names.positions in graph.inputs
             mask = graph.inputs.get(self.names.mask)
             is_open = mask and not isinstance(mask.shape[0], int) and CACHE_POSITIONS not in graph.inputs
             self.can_batch = bool(self.takes_any_step and places_rows and is_open and not folder.encoder)

@@ -31,10 +31,11 @@ class Graph:
         result: str,
         others: Iterable[str],
         is_decoder: bool,
+        split: Mapping[str, Any] | None = None,
     ) -> None:
-        """`others` says how the names of the other wanted outputs begin."""
+        """`others` says how the names of the other wanted outputs begin. With `split`, only a rank's share is loaded."""
         self.path, prefixes = path, list(others)
-        request("begin_loading", result=result, is_logits=is_decoder, prefixes=prefixes)
+        request("begin_loading", result=result, is_logits=is_decoder, prefixes=prefixes, split=split)
         try:
             self.session = open_session(path)
         finally:
@@ -52,6 +53,12 @@ class Graph:
             *(it for it in self.outputs if it.startswith(tuple(prefixes)) and it != result),
         ]
         self.partition = None
+        # For a rank: its pasts, each with the number that divides its heads.
+        self.own_caches: dict[str, int] | None = None
+        if split:
+            [self.partition], [share] = handles, loaded["traits"]["shares"]
+            self.own_caches = dict(share["caches"])
+            return
         for it, handle in zip(loaded["models"], handles):
             if (len(handles), set(it["inputs"]), set(it["outputs"])) == (
                 1,

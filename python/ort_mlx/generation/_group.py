@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ._batches import Batch, Choice, Chosen, DeviceBatch, Outcome, Step, new_batch
+from ._batches import Batch, Choice, Chosen, Outcome, Step, new_batch
 from ._decoder import Decoder
 from ._sequence import Sequence, common_length
 
@@ -31,7 +31,7 @@ class Group:
             for index, it in enumerate(group.sequences)
             if it in staying
         ]
-        return cls(decoder, staying, DeviceBatch(decoder, sources))
+        return cls(decoder, staying, new_batch(decoder, sources))
 
     def rows_of(self, index: int) -> dict[str, int]:
         """Where that sequence lies in the batch's caches."""
@@ -72,7 +72,7 @@ class Group:
     def _may_look_ahead(self) -> bool:
         """After a guess, the next step's place is not known until the guess is judged."""
         return (
-            isinstance(self.batch, DeviceBatch)
+            self.batch.overlaps
             and self._running == _Running(True, [])
             and all(not it.ending and len(it.tokens) + 1 < it.limit for it in self.sequences)
             and not self._wants_to_guess()

@@ -17,6 +17,7 @@ from ._encoder import Encoder
 from ._folder import Folder, read_folder
 from ._graph import Feed, Graph
 from ._guessers import Draft, Lookup
+from ._ranks import load_share
 from ._reply import Reply, Token
 from ._sampling import Sampling, checked_count
 from ._scheduler import Scheduler
@@ -110,15 +111,21 @@ def load_model(
     file: str | None = None,
     max_batch: int = 16,
     prefill_piece: int = 512,
+    split: str | None = None,
     **options: OptionValue,
 ) -> Model:
     """Loads an onnxruntime-genai folder or an optimum export for `generate`.
 
     `file` is the decoder's ONNX file within the folder. At most `max_batch` replies are worked on at once,
-    and a prompt is read `prefill_piece` tokens at a time. The other keywords are provider options.
+    and a prompt is read `prefill_piece` tokens at a time. In a program that `mlx.launch` started, `split` shares
+    the model among the ranks: "pipeline", "tensor" or "auto". The other keywords are provider options.
     """
     max_batch = checked_count("max_batch", max_batch, 1)
     prefill_piece = checked_count("prefill_piece", prefill_piece, 1)
+    device = str(options.get("device", "auto"))
+    if split is not None:
+        found, graph = load_share(lambda: read_folder(Path(folder), file), split, sess_options, options)
+        return Model(found, Decoder(graph, found, device, prefill_piece), None, max_batch)
     found = read_folder(Path(folder), file)
 
     def open_session(path: Path) -> ort.InferenceSession:
@@ -126,7 +133,7 @@ def load_model(
 
     names, encoder = found.names, None
     graph = Graph(found.decoder, open_session, names.logits, names.presents, is_decoder=True)
-    decoder = Decoder(graph, found, str(options.get("device", "auto")), prefill_piece)
+    decoder = Decoder(graph, found, device, prefill_piece)
     if found.encoder:
         main, *others = names.encoded
         graph = Graph(found.encoder, open_session, main, others, is_decoder=False)

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from ._batches import Batch, DeviceBatch
+from ._batches import Batch, new_batch
 from ._decoder import Decoder
 from ._group import Group
 from ._sequence import Sequence, common_length
@@ -14,12 +14,10 @@ _WORTH_COPYING = 64
 
 class Spares:
     def __init__(self, decoder: Decoder) -> None:
-        # The latest is the last. Only one if they are in NumPy, where the budget cannot take them back.
-        self._decoder, self._kept, self._most = (
-            decoder,
-            list[tuple[Batch, list[int]]](),
-            _MOST if decoder.handle else 1,
-        )
+        # The latest is the last.
+        self._decoder, self._kept = decoder, list[tuple[Batch, list[int]]]()
+        # Few where the budget cannot take them back: among ranks, and in NumPy.
+        self._most = 2 if decoder.is_split else _MOST if decoder.handle else 1
 
     def keep(self, group: Group) -> None:
         """Of its sequences that have ended. No step may be running."""
@@ -45,7 +43,7 @@ class Spares:
     def _copy(self, batch: Batch, count: int, place: dict[str, int]) -> Batch | None:
         """`None` if there is no room for it."""
         with contextlib.suppress(RuntimeError):
-            return DeviceBatch(self._decoder, [(batch, place | {"to": 0, "count": count})])
+            return new_batch(self._decoder, [(batch, place | {"to": 0, "count": count})])
         return None
 
     def rewound_for(self, sequence: Sequence) -> Batch | None:

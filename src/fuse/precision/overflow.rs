@@ -108,6 +108,7 @@ fn passes_nan_on(graph: &Graph, node: &Node, parsed: &Parsed) -> bool {
         | "LinearAttentionGate"
         | "CausalConvWithState"
         | "GatedAdd"
+        | "SumOfRanks"
         | "Dropout" => true,
         op if op.starts_with("Reduce") || op.ends_with("Pool") || op.contains("Norm") => true,
         _ => parsed.lowering.properties.elementwise || !matches!(kind(node), Kind::Typed | Kind::Other),
