@@ -1,7 +1,7 @@
 """Time a token of a 4-bit Llama with drawn weights on several processes of this machine, here and in mlx-lm.
 
-Both use MLX's ring on loopback, and mlx-lm its own tensor parallel Llama. The logits of several steps are compared
-first. The traffic is what the loopback interface counts, for all ranks and with TCP's headers.
+Both use MLX's ring on loopback, and mlx-lm its own tensor parallel Llama. The logits of several steps are
+compared first. The traffic is what the loopback interface counts, for all ranks and with TCP's headers.
 """
 
 import argparse
@@ -52,9 +52,8 @@ def one_rank(folder: Path, args: argparse.Namespace) -> None:
     prompt = np.random.default_rng(0).integers(0, llama_graph.VOCABULARY, args.context)
     for loop in loops.values():
         require_same_logits(prompt, loop, native)
-    print(
-        f"{ort_mlx.get_device()}, {args.ranks} ranks\nMilliseconds a token: median (10th to 90th percentile)\n"
-    )
+    print(f"{ort_mlx.get_device()}, {args.ranks} ranks")
+    print("Milliseconds a token: median (10th to 90th percentile)\n")
     print("| Split | ort-mlx | mlx-lm, tensor parallel | Speed of ort-mlx |\n|---|---|---|---|")
     ours = {way: functools.partial(it.step_seconds, prompt, args.tokens) for way, it in loops.items()}
     decode.report_all(ours, functools.partial(native.step_seconds, args.context, args.tokens), args.rounds)
@@ -65,10 +64,8 @@ def one_rank(folder: Path, args: argparse.Namespace) -> None:
 
 
 def launch(folder: Path, args: argparse.Namespace) -> None:
-    size, addresses = (
-        llama_graph.ARCHITECTURES[args.model],
-        hosts.on_this_machine(2 * args.ranks).files["MLX_HOSTFILE"],
-    )
+    size = llama_graph.ARCHITECTURES[args.model]
+    addresses = hosts.on_this_machine(2 * args.ranks).files["MLX_HOSTFILE"]
     llama_graph.save(size, llama_graph.draw_matrices(size), folder)
     for name, own in {"ours": addresses[::2], "theirs": addresses[1::2]}.items():
         (folder / name).write_text(json.dumps(own))

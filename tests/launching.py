@@ -17,7 +17,8 @@ from small_decoders import load
 
 def on_ranks(count, function, *arguments, seconds=240):
     """Returns each rank's result. The arguments are given as text."""
-    code = f"import json, sys, {function.__module__} as m; print(json.dumps(m.{function.__name__}(*sys.argv[1:])))"
+    call = f"m.{function.__name__}(*sys.argv[1:])"
+    code = f"import json, sys, {function.__module__} as m; print(json.dumps({call}))"
     with tempfile.TemporaryDirectory() as scratch:
         (hostfile := Path(scratch, "hosts")).write_text(
             json.dumps(hosts.on_this_machine(count).files["MLX_HOSTFILE"])
@@ -55,7 +56,7 @@ def reply(model, prompt, count=5, **settings):
 
 
 def assert_one_process_agrees(folder, way, tolerance, prompts, count=5):
-    """In a batch and then from the kept cache. One process is fed the same tokens. Returns the largest difference."""
+    """In a batch and then from the kept cache, with the same tokens fed. Returns the largest difference."""
     split = load(folder, split=way, prefill_piece=8)
     made = [list(it) for it in [reply(split, it, count) for it in prompts]] + [
         list(reply(split, prompts[0], count))

@@ -31,7 +31,7 @@ def ids(text):
 
 
 def loss_on(session, texts):
-    """Each text is a list of parts, of which every second is to be learned. Each token has a run of its own."""
+    """A text is a list of parts, of which every second is learned. Each token has a run of its own."""
     reference, terms = Reference(session), []
     for parts in texts:
         tokens, marks = ids("".join(parts)), [n % 2 for n, it in enumerate(parts) for _ in it]

@@ -56,9 +56,10 @@ def assert_slopes(model, feed, wrt, **options):
         "{ d = Identity(c) p = MatMul(s, w) t = Tanh(p) }>",
         "m = ReduceMax<keepdims=0>(x) c = Greater(m, zero) h = If(c) <then_branch = a () => (float[N,4] t) "
         "{ t = MatMul(x, w) }, else_branch = b () => (float[N,4] e) { e = Neg(x) }>",
-        "r, h = Scan(w, x) <num_scan_inputs = 1, body = b (float[4,4] s, float[4] u) => (float[4,4] t, float[4] o) "
-        "{ p = Add(s, u) t = Tanh(p) o = MatMul(u, t) }>",
-        "p = MatMul(x, w) a = Mul(p, p) keep = Greater(a, zero) at = NonZero(keep) i = Transpose(at) h = GatherND(p, i)",
+        "r, h = Scan(w, x) <num_scan_inputs = 1, body = b (float[4,4] s, float[4] u) "
+        "=> (float[4,4] t, float[4] o) { p = Add(s, u) t = Tanh(p) o = MatMul(u, t) }>",
+        "p = MatMul(x, w) a = Mul(p, p) keep = Greater(a, zero) at = NonZero(keep) "
+        "i = Transpose(at) h = GatherND(p, i)",
         "p = MatMul(x, w) s = SplitToSequence(p) t = SequenceErase(s) h = ConcatFromSequence<axis=0>(t)",
     ],
 )
@@ -71,7 +72,8 @@ def test_a_gradient_passes_control_flow_and_evaluations(nodes):
 
 
 def test_a_deep_model_holds_few_of_its_layers_at_once(monkeypatch):
-    layer = "n{0} = LayerNormalization(x{0}, gain) p{0} = MatMul(n{0}, w{0}) t{0} = Tanh(p{0}) x{1} = Add(x{0}, t{0})"
+    layer = "n{0} = LayerNormalization(x{0}, gain) p{0} = MatMul(n{0}, w{0}) "
+    layer += "t{0} = Tanh(p{0}) x{1} = Add(x{0}, t{0})"
     weights = {f"w{n}": f32(RNG(n).normal(0, 0.03, (64, 64))) for n in range(200)}
     body = " ".join(layer.format(n, n + 1) for n in range(200))
     model, runs = parse(f"g (float[N,64] x0) => (x200) {{ {body} }}", **weights, gain=np.ones(64, "f4")), []

@@ -94,7 +94,8 @@ def generating(model, tmp_path, is_loading):
         for it in model.folder.iterdir():
             (folder / it.name).symlink_to(it)
         os.mkfifo(tmp_path / "pause")
-        wait = f"import os, ort_mlx._model_file as m; m.ModelFile.sampled_digest = lambda _: open({str(tmp_path / 'pause')!r}).read()"
+        wait = "import ort_mlx._model_file as m\n"
+        wait += f"m.ModelFile.sampled_digest = lambda _: open({str(tmp_path / 'pause')!r}).read()"
         (tmp_path / "sitecustomize.py").write_text(wait)
     command = [
         *ORT_MLX,

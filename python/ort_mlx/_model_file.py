@@ -103,7 +103,7 @@ class ModelFile:
         path = Path(model)
         proto = read_in_place(path) if in_place else onnx.load(path, "protobuf", load_external_data=False)
         file = cls(proto, folder := path.parent.resolve())
-        # The Hub's cache has links to files with other names, which neither onnx nor ONNX Runtime would follow.
+        # The Hub's cache links to files with other names, which neither onnx nor ONNX Runtime follows.
         targets = {it.value: (path.parent / it.value).resolve() for it in file._locations()}
         if not all(it.is_relative_to(folder) for it in targets.values()):
             file.folder = folder = path.resolve().parent

@@ -33,7 +33,7 @@ class Graph:
         is_decoder: bool,
         split: Mapping[str, Any] | None = None,
     ) -> None:
-        """`others` says how the names of the other wanted outputs begin. With `split`, only a rank's share is loaded."""
+        """`others` has the prefixes of other wanted outputs. With `split`, only a rank's share is loaded."""
         self.path, prefixes = path, list(others)
         request("begin_loading", result=result, is_logits=is_decoder, prefixes=prefixes, split=split)
         try:

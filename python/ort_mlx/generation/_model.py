@@ -117,8 +117,8 @@ def load_model(
     """Loads an onnxruntime-genai folder or an optimum export for `generate`.
 
     `file` is the decoder's ONNX file within the folder. At most `max_batch` replies are worked on at once,
-    and a prompt is read `prefill_piece` tokens at a time. In a program that `mlx.launch` started, `split` shares
-    the model among the ranks: "pipeline", "tensor" or "auto". The other keywords are provider options.
+    and a prompt is read `prefill_piece` tokens at a time. In a program that `mlx.launch` started, `split`
+    shares the model among the ranks: "pipeline", "tensor" or "auto". The other keywords are provider options.
     """
     max_batch = checked_count("max_batch", max_batch, 1)
     prefill_piece = checked_count("prefill_piece", prefill_piece, 1)

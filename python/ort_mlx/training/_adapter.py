@@ -76,7 +76,7 @@ class Adapter:
                 editor.store(it.name, typed(np.zeros([n if isinstance(n, int) else 0 for n in dims]), it))
 
     def fuse(self, editor: Editor, values: Mapping[str, Tensor]) -> None:
-        """Rounding to a few bits would wipe out most of a small change, so such a matrix keeps its pair beside it."""
+        """Rounding to a few bits would wipe out a small change, so such a matrix keeps its pair apart."""
         every = list(graphs(editor.graph))
         uses = collections.Counter(name for graph in every for node in graph.node for name in node.input)
         adapted = collections.Counter(it.matrix for it in products(editor.graph))

@@ -142,7 +142,7 @@ class Classes(_Encoder):
 
 
 class Pairs(_Encoder):
-    """With scores, a pair's cosine is fitted to its score. Else each first text must pick its own second one."""
+    """A pair's cosine is fitted to its score. Without scores, each first text must pick its second one."""
 
     name = "pairs"
 

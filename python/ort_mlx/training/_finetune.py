@@ -23,9 +23,9 @@ def finetune(
 ) -> Losses:
     """Trains a LoRA adapter for the model in a folder, or goes on from the checkpoint in `output`.
 
-    `validation` is the share of the examples to hold out, or a file of its own. `progress` is called after each
-    step. The other keywords are the flags of `ort-mlx finetune`, such as `steps` and `learning_rate`, and provider
-    options.
+    `validation` is the share of the examples to hold out, or a file of its own. `progress` is called after
+    each step. The other keywords are the flags of `ort-mlx finetune`, such as `steps` and `learning_rate`,
+    and provider options.
     """
     from ._run import run, split_records
 

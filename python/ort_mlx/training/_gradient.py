@@ -101,7 +101,7 @@ class Gradient:
 def gradient(
     model: "StrPath | bytes | onnx.ModelProto", loss: str, wrt: str | Iterable[str], **options: OptionValue
 ) -> Gradient:
-    """A function from a feed to the output named `loss`, and its gradients by the initializers and inputs in `wrt`.
+    """A function from a feed to the output `loss`, and its gradients by the weights and inputs in `wrt`.
 
     The keywords are provider options.
     """

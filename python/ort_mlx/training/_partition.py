@@ -64,7 +64,7 @@ class Partition:
         loss: dict[str, Any],
         wants_gradients: bool,
     ) -> tuple[Tensor, list[Handle]]:
-        """The loss is a `Loss` of `src/gradient/mod.rs`. Returns its value, and a gradient for each source."""
+        """The loss is a `Loss` of `src/gradient/mod.rs`. Returns its value, and each source's gradient."""
         held = request(
             "differentiate",
             model=self.handle,

@@ -72,8 +72,8 @@ def _rows(text: str, name: str) -> Iterator[Record]:
                 continue
             if any(cells[len(names) :]):
                 raise ValueError(
-                    f"it has {len(cells)} cells, expected {len(names)} as in the heading, which must be the first "
-                    f"line; a text with {separator!r} needs quotes"
+                    f"it has {len(cells)} cells, expected {len(names)} as in the heading, which must be "
+                    f"the first line; a text with {separator!r} needs quotes"
                 )
         yield Record(place, {key: it for key, it in zip(names, cells + [""] * len(names)) if key})
 

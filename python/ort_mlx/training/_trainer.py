@@ -53,7 +53,7 @@ class Trainer:
     def _sums(
         self, state: State, examples: Sequence[Example], learns: bool
     ) -> tuple[float, int, list[Handle]]:
-        """Of the losses, of how many they are, and of their gradients. A sum keeps float16 gradients from vanishing."""
+        """Of the losses, their count and their gradients. A mean's gradients would vanish in float16."""
         batch, source = (
             self._task.batch(examples, self._inputs),
             Source(state.vectors[0], self._parts, self._factors),

@@ -4,6 +4,7 @@
 //! is computed again once the one after it is done.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry::Vacant;
 
 use super::maker::id;
 use super::{Backward, Entry, Trail};
@@ -70,8 +71,8 @@ impl Trail {
         for Entry { backward, inputs, outputs, .. } in segment {
             let Backward::Mlx(maker) = backward else { continue };
             for input in inputs.iter().filter(|it| self.active.contains(&id(it))) {
-                if !repeated.contains_key(&id(input)) {
-                    repeated.insert(id(input), input.after([&turn])?);
+                if let Vacant(place) = repeated.entry(id(input)) {
+                    place.insert(input.after([&turn])?);
                 }
             }
             repeated.extend(outputs.iter().map(id).zip(maker.repeat(&current(inputs, &repeated), outputs)?));

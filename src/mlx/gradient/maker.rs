@@ -46,7 +46,7 @@ pub fn id(array: &Array) -> usize {
 
 impl Maker {
     /// With its inputs and outputs. `None` for a leaf.
-    pub fn of(array: &Array) -> Result<Option<(Self, Vec<Array>, Vec<Array>)>> {
+    pub fn of(array: &Array) -> Result<Option<(Self, [Vec<Array>; 2])>> {
         let (mut name, [inputs, outputs]) = (std::ptr::null(), [(); 2].map(|()| ArrayList::new([])));
         // SAFETY: all three are live, and the name is a C string of the primitive that the result holds.
         let maker = unsafe {
@@ -59,7 +59,7 @@ impl Maker {
         if maker.name == "Depends" {
             inputs.truncate(outputs.len());
         }
-        Ok(Some((maker, inputs, outputs)))
+        Ok(Some((maker, [inputs, outputs])))
     }
 
     pub fn is_flat(&self) -> bool {

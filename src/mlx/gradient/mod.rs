@@ -107,14 +107,14 @@ impl Array {
 impl Trail {
     /// Each primitive comes after its inputs. There is no recursion, since a graph can be very deep.
     fn note(&mut self, array: &Array) -> Result<bool> {
-        let mut path = vec![(array.clone(), None)];
+        let mut path = vec![(array.clone(), None::<(Maker, [Vec<Array>; 2])>)];
         while let Some((next, opened)) = path.pop() {
             match opened {
                 _ if self.seen.contains_key(&id(&next)) => {}
-                Some((maker, inputs, outputs)) => self.add(maker, inputs, outputs),
+                Some((maker, [inputs, outputs])) => self.add(maker, inputs, outputs),
                 None => match Maker::of(&next)? {
                     Some(made) => {
-                        let inputs = made.1.clone();
+                        let inputs = made.1[0].clone();
                         path.push((next, Some(made)));
                         path.extend(inputs.into_iter().rev().map(|it| (it, None)));
                     }

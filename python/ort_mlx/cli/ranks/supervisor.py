@@ -1,6 +1,6 @@
 """Starts the ranks, and ends them all when one is lost. MLX itself would wait for it for ever.
 
-Each rank has a pipe for orders, and one on which it reports: empty lines as a sign of life, and lines of JSON.
+Each rank has a pipe for orders, and one for reports: empty lines as a sign of life, and lines of JSON.
 """
 
 import contextlib
@@ -122,7 +122,8 @@ def _cause(ranks: list[_Rank], ticks: int, passed: list[int]) -> str | None:
 
 
 def supervise(job: Job, arguments: list[str]) -> int:
-    """Returns the status of the command, which the first rank runs. Time is counted in ticks, which a suspension stops."""
+    """Returns the status of the command, which the first rank runs."""
+    # Time is counted in ticks, which stop while the job is suspended.
     ranks, passed, ticks = list[_Rank](), list[int](), 0
     try:
         _start(job, arguments, ranks)
