@@ -48,6 +48,14 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"{count:,} {what}")
 
 
+@pytest.fixture(autouse=True)
+def same_draws():
+    """A test's data must not depend on the tests that ran before it."""
+    from harness import restart_draws  # Only now are its assertions rewritten.
+
+    restart_draws()
+
+
 @pytest.fixture(scope="session")
 def installed_runner(request, tmp_path_factory):
     if request.config.getoption("host_kernels"):
@@ -87,7 +95,7 @@ def graphs():
 @pytest.fixture
 def run(host_runner, capfd, graphs):
     """Runs a model, and asserts that our kernels did the work wherever they can."""
-    from harness import on_mlx  # Only now are its assertions rewritten.
+    from harness import on_mlx
 
     sessions, launches_kernels = {}, host_runner is not None or ort_mlx.get_device() != "cpu"
 

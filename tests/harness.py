@@ -30,6 +30,10 @@ REFUSALS = (Fail, InvalidArgument, RuntimeException)
 _rng = np.random.default_rng(0)
 
 
+def restart_draws():
+    _rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape, dtype="f4", mean=0, std=1):
     return np.asarray(_rng.normal(mean, std, shape)).astype(dtype)
 

@@ -202,7 +202,7 @@ def test_doctor_passes_and_covers_every_family():
     assert set(results.values()) == {"ok"}
     root = Path(__file__).parent.parent
     families = set(re.findall(r"(\w+)::OPS,", (root / "src/ops/mod.rs").read_text()))
-    assert families - set(self_tests.FAMILIES) == {"functions", "overflow"}
+    assert families - set(self_tests.FAMILIES) == {"functions", "overflow", "shares"}
     kernels = {
         re.sub("^attention_.*", "attention_gradient", it.stem) for it in root.glob("kernels/metal/*.metal")
     }

@@ -160,7 +160,8 @@ def test_a_fused_model_can_be_tuned_again(tmp_path):
 
 
 def test_the_logits_of_a_long_text_are_never_held_whole(tmp_path, monkeypatch):
-    vocabulary, length = 16384, 2048
+    # A GPU's queue holds some dozens of pieces this small.
+    vocabulary, length = 16384, 2048 if ort_mlx.get_device() == "cpu" else 65536
     monkeypatch.setattr(_language, "_LOGITS_AT_ONCE", 64 * vocabulary)
     text = """g (int64[B,L] input_ids) => (float[B,L,V] logits) {
         e = Gather(words, input_ids) h = MatMul(e, w) n = LayerNormalization(h, gain) t = Transpose(words)
@@ -174,7 +175,8 @@ def test_the_logits_of_a_long_text_are_never_held_whole(tmp_path, monkeypatch):
         json.dumps({"vocab_size": vocabulary, "architectures": ["GPT2LMHeadModel"]})
     )
     with report.collecting() as events:
-        finetune(model, write(tmp_path / "data", [{"text": "a" * length}]), tmp_path / "out", steps=1)
+        data = write(tmp_path / "data", [{"text": "a" * length}])
+        finetune(model, data, tmp_path / "out", steps=1, max_length=length)
     [peak] = [it["peak"] for it in report.of_kind(events, "whole")]
     assert 64 * vocabulary * 4 < peak < length * vocabulary * 4 / 3
 
