@@ -16,7 +16,7 @@ WITHOUT = """attention_gradient bits blockwise_int8 cast determinant dynamic_qua
     integer_conv non_max_suppression qlinear_average_pool qlinear_elementwise qlinear_softmax windows"""
 REFUSED = {"Unique", "QuantizeLinear", "ms.DynamicQuantizeMatMul", "ms.QGemm", "ScatterElements", "ScatterND"}
 # Their first input has one.
-PARTLY_REFUSED = {"Dropout", "Resize", "Upsample", "ms.MatMulNBits"}
+PARTLY_REFUSED = {"Dropout", "Resize", "Upsample", "ms.MatMulNBits", "ms.QMoE"}
 
 
 def gradient(model, wrt, loss="y", **options):

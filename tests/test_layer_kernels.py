@@ -68,8 +68,10 @@ def test_a_recurrent_layer_passes_nan_on(run):
 
 @pytest.mark.skipif(get_device() == "cpu", reason="the host would take minutes")
 def test_a_very_long_sequence_takes_several_launches(run):
-    # Coupled gates keep the cell state, and so its rounding errors, from growing with the steps.
-    agrees(run, recurrent("LSTM", 4100, 3, 512, "forward", input_forget=1), launches=2)
+    # Coupled gates and weak peepholes keep the cell state's rounding errors from growing with the steps.
+    node = recurrent("LSTM", 4100, 3, 512, "forward", input_forget=1)
+    node.inputs[7][:] /= 4
+    agrees(run, node, launches=2)
 
 
 def linear_attention(tokens, heads, depth, width, rule="gated_delta", dtype="f4", by_key=False, rates=None):

@@ -1,5 +1,6 @@
 """The manual's Python samples and `ort-mlx` command lines run as printed, and its links hold."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -27,7 +28,7 @@ def samples():
                 arguments = shlex.split(line, comments=True)
                 # A server does not end, and its own tests run it.
                 if (name := arguments[0]) != "serve":
-                    needs_a_large_model = name in ("chat", "generate", "transcribe")
+                    needs_a_large_model = name in ("chat", "generate", "transcribe") or "folder" in arguments
                     marks = [pytest.mark.full] * needs_a_large_model
                     yield pytest.param(["-m", "ort_mlx", *arguments], id=name, marks=marks)
 
@@ -41,6 +42,9 @@ def test_sample(arguments, tmp_path):
     (tmp_path / "app.py").write_text("import onnxruntime\nonnxruntime.InferenceSession('model.onnx')")
     (tmp_path / "folder").symlink_to(CORPUS / "smollm2-int4")
     silence(tmp_path).rename(tmp_path / "talk.wav")
+    (tmp_path / "reviews.csv").write_text("text,label\n" + "A fine film,good\nA dull film,bad\n" * 5)
+    (tmp_path / "answers.jsonl").write_text('{"prompt": "One, two,", "completion": "three"}\n' * 10)
+    (tmp_path / "hosts.json").write_text(json.dumps([{"ssh": "localhost", "ips": ["127.0.0.1"]}] * 2))
     if ort_mlx.get_device() == "cpu":
         arguments = [it.replace('"gpu"', '"cpu"') for it in arguments]
     subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, input=b"")

@@ -32,6 +32,7 @@ fn lacks_gradient(node: &Node, input: usize) -> bool {
         | "Unique" => true,
         "ScatterElements" | "ScatterND" => node.string("reduction") == Some("mul"),
         "MatMulNBits" => input == 2 || input == 3,
+        "QMoE" => [3, 6, 9].contains(&input),
         op => op.starts_with("QLinear"),
     }
 }
