@@ -91,6 +91,8 @@ impl Array {
         rule: impl Fn(&[Self], &Self, &Self) -> Result<Vec<Self>> + 'static,
     ) -> Result<Self> {
         if note([&self])? {
+            // An input that is a view may have been passed by, on a shortcut to its source.
+            note(inputs.iter().copied())?;
             // A shortcut round a view would go round the rule.
             self.forget_origin();
             let (inputs, outputs) = (inputs.iter().map(|&it| it.clone()).collect(), vec![self.clone()]);
