@@ -40,6 +40,8 @@ def test_loading_and_each_run_show_what_their_time_went_to(tmp_path):
     names = [it["name"].removeprefix("MLX ") for it in ours]
     assert names == ["fuse", "plan", "load weights", *["build", "evaluate"] * 3]
     assert [it["args"]["graph"] for it in ours[3::2]] == ["built", "compiled", "replayed"]
+    # Tools count the events that name a provider as nodes.
+    assert not any("provider" in it.get("args", {}) for it in ours)
     assert ours[-1]["args"]["last_node"] == "MatMul 'an 'odd' ? name'"
     [loading] = [it for it in events if it["name"] == "session_initialization"]
     kernels = [it for it in events if it["name"].endswith("kernel_time")]

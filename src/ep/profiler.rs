@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::{NAME, guard, release};
+use super::{guard, release};
 use crate::error::Result;
 use crate::memory::lock;
 use crate::ort::{Api, c_string, call, sys};
@@ -123,7 +123,7 @@ unsafe fn write(
         c_string(&text.replace('"', "'").replace(|it: char| it == '\\' || it.is_control(), "?"))
     };
     let details = span.details.as_object().into_iter().flatten().map(|(key, it)| (c_string(key), plain(it)));
-    let pairs: Vec<(CString, CString)> = details.chain([(c"provider".into(), NAME.into())]).collect();
+    let pairs: Vec<(CString, CString)> = details.collect();
     let (keys, values): (Vec<*const c_char>, Vec<*const c_char>) =
         pairs.iter().map(|(key, value)| (key.as_ptr(), value.as_ptr())).unzip();
     let [from, to] = [span.start, span.end].map(|it| (it - origin).as_micros() as i64);
