@@ -60,7 +60,9 @@ fn compose(x: &Array, groups: i64, epsilon: f64) -> Result<[Array; 2]> {
     let ([images, pixels, channels], result) = sizes_of(x)?;
     let width = channels / groups.max(1);
     let grouped = x.widen()?.reshape(&[images, pixels, groups, width])?;
-    let mean = grouped.mean(&[1, 3])?;
+    // A long sum far from 0 drifts, so the mean of what is left corrects it.
+    let rough = grouped.mean(&[1, 3])?;
+    let mean = rough.add(grouped.sub(&rough)?.mean(&[1, 3])?)?;
     let inverse = grouped.sub(&mean)?.square()?.mean(&[1, 3])?.add(epsilon)?.rsqrt()?;
     let by_channel = |it: Array| it.broadcast_to(&[images, 1, groups, width])?.reshape(&result);
     Ok([by_channel(mean)?, by_channel(inverse)?])
