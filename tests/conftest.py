@@ -2,6 +2,7 @@ import collections
 import contextlib
 import ctypes
 import os
+import signal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -26,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "full: runs only with --full")
     config.addinivalue_line("markers", "host_kernels: runs only with --host-kernels")
     config.addinivalue_line("markers", "in_place: runs only with --in-place")

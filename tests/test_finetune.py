@@ -160,8 +160,8 @@ def test_a_fused_model_can_be_tuned_again(tmp_path):
 
 
 def test_the_logits_of_a_long_text_are_never_held_whole(tmp_path, monkeypatch):
-    # A GPU's queue holds some dozens of pieces this small.
-    vocabulary, length = 16384, 2048 if ort_mlx.get_device() == "cpu" else 65536
+    # MLX's queue holds several pieces this small, and on a GPU dozens.
+    vocabulary, length = 16384, 8192 if ort_mlx.get_device() == "cpu" else 65536
     monkeypatch.setattr(_language, "_LOGITS_AT_ONCE", 64 * vocabulary)
     text = """g (int64[B,L] input_ids) => (float[B,L,V] logits) {
         e = Gather(words, input_ids) h = MatMul(e, w) n = LayerNormalization(h, gain) t = Transpose(words)

@@ -4,14 +4,14 @@ import numpy as np
 import onnx
 import ort_mlx
 import pytest
-from harness import CORPUS, normal
+from harness import CORPUS, normal, on_mlx
 from onnx import numpy_helper
 
 pytestmark = pytest.mark.full
 
 TOKENS = np.random.default_rng(0).integers(1000, 20000, (2, 19))
 TEXT = {"input_ids": TOKENS, "attention_mask": (np.arange(19) < [[19], [11]]).astype("i8")}
-PICTURE = {"pixel_values": normal(1, 3, 224, 224)}
+PICTURE = {"pixel_values": np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype("f4")}
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 # In the corpus and on the Hub; its class, its sizes and its feed.
 MODELS = {
@@ -50,6 +50,25 @@ def counterparts(model, net):
     return found
 
 
+def take_our_side_of_each_kink(model, net, feed):
+    """Rounding puts a few of millions of values on the other side of 0, where a ReLU's gradient jumps."""
+    import torch
+
+    if not (names := [it.output[0] for it in model.graph.node if it.op_type == "Relu"]):
+        return
+    model.graph.output.extend(onnx.ValueInfoProto(name=it) for it in names)
+    ours = iter(on_mlx(model).run(names, feed))
+
+    def follow(_, inputs, __):
+        [x], passes = inputs, torch.tensor(next(ours) > 0)
+        assert (x[passes != (x > 0)].abs() < 1e-5 * x.abs().max()).all()
+        return x * passes
+
+    for it in net.modules():
+        if isinstance(it, torch.nn.ReLU):
+            it.register_forward_hook(follow)
+
+
 def assert_agree(path, net, feed):
     import torch
 
@@ -80,7 +99,8 @@ def test_real_weights(name):
 
     repo, kind, _, feed = MODELS[name]
     net = getattr(transformers, kind).from_pretrained(repo).eval()
-    assert_agree(CORPUS / name / "model.onnx", with_norms_folded(net), feed)
+    take_our_side_of_each_kink(onnx.load(path := CORPUS / name / "model.onnx"), net, feed)
+    assert_agree(path, with_norms_folded(net), feed)
 
 
 @pytest.mark.parametrize("name", MODELS)

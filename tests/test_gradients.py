@@ -83,7 +83,6 @@ def test_a_deep_model_holds_few_of_its_layers_at_once(monkeypatch):
         with report.collecting() as events:
             slopes = gradient(model, weights, "x200")({"x0": x}, x)[1]
         runs.append((list(slopes.values()), report.of_kind(events, "whole")[0]["peak"] / x.nbytes))
-    print([it[1] for it in runs])
     assert_same(runs[1][0], runs[0][0], 1e-4)
     assert runs[1][1] < runs[0][1] / 2
 
