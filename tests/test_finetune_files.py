@@ -72,7 +72,7 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, model, line, message):
         ('text1,text2\na,b\n"c,d\ne,f', "line 3 .*unexpected end"),
         ("text1,text2\na,b\nc", 'line 3 .*"text2" is ""'),
         ("a cat,a dog\nb,c", 'line 2 .*its fields are "a cat", "a dog", expected "text" and "label"'),
-        ("text1;text2;score\na;b;0,5", "line 2 .*the score is '0,5'"),
+        ("text1;text2;score\na;b;high", "line 2 .*the score is 'high'"),
         ("text1,text2,score\na,b,4.2", "line 2 .*expected a number from -1 to 1"),
         ("text,label\na,x\nb,", 'line 3 .*"label" is ""'),
         ("text,label\na,x\nb,x", 'the only class is "x"'),
@@ -84,6 +84,14 @@ def test_a_bad_table_is_explained(tmp_path, text, message):
     (tmp_path / "data.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         finetune(encoder(tmp_path / "model"), tmp_path / "data.csv", tmp_path / "out")
+
+
+def test_a_score_may_have_a_decimal_comma(tmp_path):
+    model, losses = encoder(tmp_path / "model"), []
+    for number, text in enumerate(["text1,text2,score\na,b,-0.5", "text1;text2;score\na;b;-0,5"]):
+        (data := tmp_path / "data.csv").write_text(text)
+        losses.append(finetune(model, data, tmp_path / str(number)))
+    assert losses[0] == losses[1]
 
 
 def test_the_command_trains_and_says_what_it_cut(tmp_path, model):

@@ -158,8 +158,9 @@ class Pairs(_Encoder):
         if not self._has_scores:
             return Example(texts)
         try:
-            score = float(given := record.fields.get("score", ""))
-        except (TypeError, ValueError):
+            # In this range a comma can only be a decimal one.
+            score = float(str(given := record.fields.get("score", "")).replace(",", "."))
+        except ValueError:
             score = math.nan
         if not -1 <= score <= 1:
             raise ValueError(f"the score is {given!r}, expected a number from -1 to 1 such as 0.5")
