@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import llama_graph
 import numpy as np
@@ -109,6 +110,11 @@ def disagree(scratch):
     folder, other, results = Path(scratch, "0"), Path(scratch, str(rank())), []
     with pytest.raises(ValueError, match="rank 1 has another model than rank 0"):
         load(other, split="auto")
+    with (
+        mock.patch("ort_mlx.generation._ranks.version", return_value=f"1.{rank()}"),
+        pytest.raises(ValueError, match="rank 1 has another release than rank 0"),
+    ):
+        load(folder, split="auto")
     with pytest.raises(RuntimeError, match="rank 1: expected a folder"):
         load(folder / "missing" if rank() else folder, split="auto")
     for way in "pipeline", "tensor":

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import onnxruntime as ort
 
+from .._aliases import version
 from .._model_file import ModelFile
 from .._native import request
 from .._options import OptionValue
@@ -51,7 +52,7 @@ class Splitter:
 
     def identity(self) -> dict[str, object]:
         """What must be the same on every rank."""
-        return {"model": self.file.sampled_digest(), "split": self._way}
+        return {"release": version(), "model": self.file.sampled_digest(), "split": self._way}
 
     def wanted(self, rank: int, ranks: int) -> dict[str, Any]:
         """A `Split` of `src/ranks/mod.rs`."""
