@@ -41,7 +41,7 @@ CASES = [
     full("whisper", clip(2), Counts(2, 5, 3, 917, 20, 0)),
     full("sd-unet", denoising(1, 8), Counts(1, 1, 1, 4931, 32, 0)),
     full("sd-vae", latents(4), Counts(1, 1, 1, 1189, 0, 1)),
-    full("detector", {"images": noise(1, 3, 320, 320)}, Counts(1, 3, 3, 325, 0, 0)),
+    full("detector", {"images": noise(1, 3, 320, 320)}, Counts(1, 3, 3, 355, 0, 0)),
     full("distilgpt2", prompt(4, 2), Counts(1, 6, 2, 1095, 12, 0)),
 ]
 
